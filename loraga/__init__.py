@@ -1,0 +1,50 @@
+"""LoRA-GA initialisation for PEFT, in the time and memory of plain LoRA."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from loraga.errors import LoraGAError, LoraGAWarning
+
+if TYPE_CHECKING:
+    from loraga.api import init, report
+    from loraga.checkpoint.describe import inspect
+    from loraga.checkpoint.exporting import export
+    from loraga.checkpoint.merging import merge
+    from loraga.integrations.callback import LoraGACallback
+    from loraga.integrations.hook import prepare
+    from loraga.resuming import resume
+
+__all__ = [
+    "LoraGACallback",
+    "LoraGAError",
+    "LoraGAWarning",
+    "export",
+    "init",
+    "inspect",
+    "merge",
+    "prepare",
+    "report",
+    "resume",
+]
+
+# Imported on first use, so that `loraga --help` and `merge` do not pay for torch.
+_HOMES = {
+    "LoraGACallback": "integrations.callback",
+    "export": "checkpoint.exporting",
+    "init": "api",
+    "inspect": "checkpoint.describe",
+    "merge": "checkpoint.merging",
+    "prepare": "integrations.hook",
+    "report": "api",
+    "resume": "resuming",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'loraga' has no attribute {name!r}")
+    return getattr(import_module(f"loraga.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,158 @@
+"""Making PEFT see rank 2r where rank r trains.
+
+PEFT keeps a layer's factors in two dicts, `lora_A` and `lora_B`, and computes with `lora_A[name]`. Only
+that lookup is changed: it returns the trained half joined to the frozen one. The modules and Parameters
+stay PEFT's own, under their usual names, so optimizers, DDP, FSDP2, tensor parallelism and DeepSpeed
+find what they would with plain LoRA. The frozen half is a buffer on the dict.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from loraga.distributed.sharding import is_partitioned, sharded_like
+from loraga.errors import LoraGAError
+from loraga.maths.halves import SIDES, Layout, Side
+from loraga.model.targets import Kind, Target
+
+
+@dataclass
+class Split:
+    """One LoRA-GA adapter's state on one layer, shared by its two dicts."""
+
+    layout: Layout
+    pending: bool = True  # neither estimated nor loaded yet; the frozen half is still zero
+    in_weights: float = 0.0  # the multiple of B0·A0 that has been subtracted from the base weight
+
+
+def frozen_name(adapter: str) -> str:
+    return f"{adapter}_frozen"
+
+
+def frozen_half(target: Target, side: Side) -> Tensor:
+    return getattr(target.container(side), frozen_name(target.adapter))
+
+
+def splits_of(layer: Any) -> dict[str, Split]:
+    return getattr(layer.lora_A, "splits", None) or getattr(layer.lora_embedding_A, "splits", {})
+
+
+def split_of(target: Target) -> Split:
+    return splits_of(target.layer)[target.adapter]
+
+
+def add_split(target: Target) -> None:
+    split = Split(target.layout)
+    for side in SIDES:
+        container, parameter = target.container(side), target.parameter(side)
+        if not isinstance(container, _SplitDict):
+            # In place: a sharding engine may already hold a reference to this dict.
+            container.__class__ = SplitParameters if target.kind is Kind.EMBEDDING else SplitModules
+            container.side, container.splits = side, {}
+        container.splits[target.adapter] = split
+        zeros = torch.zeros(target.shape(side), dtype=parameter.dtype, device=parameter.device)
+        container.register_buffer(frozen_name(target.adapter), zeros)
+
+
+class JoinedFactor:
+    """Stands in for PEFT's `lora_A[name]` or `lora_B[name]` module."""
+
+    def __init__(self, module: Any, frozen: Tensor, side: Side, split: Split) -> None:
+        self._module, self._frozen, self._side, self._split = module, frozen, side, split
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_module"), name)
+
+    @property
+    def weight(self) -> Tensor:
+        """The saved form. It is computed, so writing to it changes nothing."""
+        return _saved_form(self._module.weight, self._frozen, self._side, self._split)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """Computes with the difference form, which is exactly zero at step 0 and loses nothing in bf16."""
+        module, layout, weight = self._module, self._split.layout, self._module.weight
+        if self._split.pending and weight.requires_grad and torch.is_grad_enabled():
+            raise LoraGAError(
+                "This adapter is still waiting for its LoRA-GA init. Train it with the Trainer that has "
+                "the LoraGACallback, or call loraga.init."
+            )
+        if self._split.in_weights:
+            return module(x)
+        if not (module._forward_hooks or module._forward_pre_hooks or isinstance(weight, DTensor)):
+            joined = layout.difference_form(self._side, weight, self._frozen.to(weight))
+            return self._apply(x, joined, module.bias)
+        # An engine gathers, shards or moves things around the module's call, so it must be called.
+        channel = -1 if isinstance(module, nn.Linear) else -1 - len(module.kernel_size)
+        if self._side == "A":
+            trained, frozen = (y.movedim(channel, 0) for y in (module(x), self.frozen_only(x)))
+            return layout.difference_form("A", trained, frozen).movedim(0, channel)
+        change, start = (half.movedim(0, channel) for half in layout.halve("A", x.movedim(channel, 0)))
+        return module(change + start) - self.frozen_only(start)
+
+    def frozen_only(self, x: Tensor) -> Tensor:
+        module, weight = self._module, self._module.weight
+        if not isinstance(weight, DTensor) or isinstance(module, FSDPModule):
+            return self._apply(x, self._frozen.to(x.dtype), None)
+        # Tensor parallel: borrow the module, whose hooks do the communication.
+        tensors = {"weight": sharded_like(self._frozen.to(weight.dtype), weight)}
+        if module.bias is not None:
+            tensors["bias"] = torch.zeros_like(module.bias)
+        return torch.func.functional_call(module, tensors, (x,))
+
+    def _apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if isinstance(self._module, nn.Linear):
+            return nn.functional.linear(x, weight, bias)
+        return self._module._conv_forward(x, weight, bias)
+
+
+def _saved_form(trained: Tensor, frozen: Tensor, side: Side, split: Split) -> Tensor:
+    if is_partitioned(trained):
+        return trained  # empty, as it would be with plain LoRA; PEFT reads only its dtype
+    # Some trainers cast only Parameters. The halves cancel only if both are rounded alike.
+    return split.layout.saved_form(side, trained, sharded_like(frozen.to(trained.dtype), trained))
+
+
+class _SplitDict(nn.Module):
+    side: Side
+    splits: dict[str, Split]
+
+    def __delitem__(self, name: str) -> None:
+        if self.splits.pop(name, None) is not None:
+            delattr(self, frozen_name(name))
+        super().__delitem__(name)  # type: ignore[misc]
+
+
+class SplitModules(_SplitDict, nn.ModuleDict):
+    def __getitem__(self, name: str) -> Any:
+        module = self._modules[name]
+        if name not in self.splits:
+            return module
+        return JoinedFactor(module, getattr(self, frozen_name(name)), self.side, self.splits[name])
+
+
+class SplitParameters(_SplitDict, nn.ParameterDict):
+    """For embeddings, whose factors are bare Parameters."""
+
+    def __getitem__(self, name: str) -> Tensor:
+        parameter = getattr(self, name)
+        if name not in self.splits:
+            return parameter
+        return _saved_form(parameter, getattr(self, frozen_name(name)), self.side, self.splits[name])
+
+    def __setitem__(self, name: str, value: Tensor) -> None:
+        if name not in self.splits:
+            super().__setitem__(name, value)
+            return
+        # PEFT casts a factor by storing back what it looked up.
+        getattr(self, name).data = self.splits[name].layout.halve(self.side, value.detach())[0].contiguous()
+
+    def items(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return ((name, getattr(self, name)) for name in self.keys())
+
+    def values(self) -> Iterator[nn.Parameter]:
+        return (parameter for _, parameter in self.items())

@@ -1,0 +1,55 @@
+"""Checks on one PeftModel's own `load_adapter` and `save_pretrained`. No class is patched."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+
+from loraga.adapter import state
+from loraga.adapter.containers import splits_of
+from loraga.checkpoint.fingerprint import check_same_base
+from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
+from loraga.checkpoint.record import Record, read_json
+from loraga.distributed.sharding import gathered, reshard
+
+
+def guard(peft_model: PeftModel) -> None:
+    vars(peft_model).update(
+        load_adapter=partial(_load_adapter, peft_model),
+        save_pretrained=partial(_save_pretrained, peft_model),
+    )
+
+
+def adapter_parameters(peft_model: PeftModel) -> list[Any]:
+    return [p for name, p in peft_model.named_parameters() if p.requires_grad or ".lora_" in name]
+
+
+def _load_adapter(peft_model: Any, model_id: Any, adapter_name: str, *args: Any, **kwargs: Any) -> Any:
+    """Trainer resumes through this, and PEFT would take any tensors of the right shape."""
+    config = peft_model.peft_config.get(adapter_name)
+    folder = Path(model_id) / (kwargs.get("subfolder") or "")
+    ours, theirs = getattr(config, "record", None), None
+    if ours is not None and (folder / CONFIG_FILE).is_file():
+        check_same_size(read_json(folder / CONFIG_FILE), vars(config), folder)
+        if theirs := Record.read(folder):
+            check_same_base(theirs.fingerprint, ours.fingerprint, str(folder))
+    reshard(peft_model)
+    result = type(peft_model).load_adapter(peft_model, model_id, adapter_name, *args, **kwargs)
+    if ours is not None and theirs is not None:
+        config.record = theirs.continued(ours.settings.get("offset", "adapter"))
+    return result
+
+
+def _save_pretrained(peft_model: Any, *args: Any, **kwargs: Any) -> None:
+    """Under ZeRO-3 a state dict is either empty or, from Trainer, built without our hooks."""
+    save = partial(type(peft_model).save_pretrained, peft_model, *args)
+    if kwargs.get("state_dict") is None:
+        with gathered(adapter_parameters(peft_model)):
+            save(**kwargs)
+        return
+    joined = dict(kwargs["state_dict"])
+    for path, layer in peft_model.named_modules():
+        if hasattr(layer, "lora_embedding_A") and splits_of(layer):
+            state.join_on_save(layer, joined, f"{path}.")
+    save(**{**kwargs, "state_dict": joined})

@@ -1,0 +1,1 @@
+"""Adapters and models as files. Nothing here builds a model with weights."""

@@ -1,0 +1,86 @@
+"""A base model's files, and which stored tensor is which of the loaded model's."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from loraga.checkpoint.locations import local_folder
+from loraga.checkpoint.record import read_json
+from loraga.checkpoint.tensorfile import Entry, read_entries
+from loraga.errors import LoraGAError
+
+MODEL_CONFIG = "config.json"
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+# What a model needs beside its weights: configs, tokenizer, chat template and its own code.
+COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
+
+_CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
+_CONV1D_LAYERS = {"c_attn", "q_attn", "c_proj", "c_fc"}
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A stored tensor. The loaded model may fuse several: one for each expert, and gate with up."""
+
+    entry: Entry
+    expert: int | None = None
+    part: int = 0
+
+
+@dataclass
+class ModelFiles:
+    folder: Path
+    config: dict[str, Any] | None  # None for a bare state dict
+    entries: dict[str, Entry]
+
+    @classmethod
+    def find(cls, source: str | Path) -> "ModelFiles":
+        patterns = ["model*.safetensors", *(f"*{suffix}" for suffix in COMPANION_SUFFIXES)]
+        folder = local_folder(source, patterns, ignored=["*/*"])
+        config = read_json(folder / MODEL_CONFIG) if (folder / MODEL_CONFIG).exists() else None
+        if config and config.get("quantization_config"):
+            raise LoraGAError(
+                f"{source} is quantised. Merge into the full-precision model, then quantise that."
+            )
+        if (folder / SINGLE_FILE).exists():
+            return cls(folder, config, read_entries(folder / SINGLE_FILE))
+        if not (folder / INDEX_FILE).exists():
+            raise LoraGAError(
+                f"{source} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights are not opened: load the "
+                "model and save_pretrained it first."
+            )
+        return cls(folder, config, _read_shards(folder))
+
+    def match_by_name(self, keys: list[str]) -> str | None:
+        """If the keys are stored as they are, or all with one segment more or less: that renaming."""
+        first_segments = {key.partition(".")[0] for key in self.entries}
+        renamings = ["", "-", *(f"{segment}." for segment in sorted(first_segments))]
+        matches = [r for r in renamings if all(renamed(key, r) in self.entries for key in keys)]
+        return matches[0] if matches and (matches[0] == "" or len(matches) == 1) else None
+
+    def stores_transposed(self, path: str, fan_in_fan_out: bool) -> bool:
+        """Whether a layer is a Conv1D, judged without the model's code."""
+        if self.config is None:
+            return fan_in_fan_out
+        return self.config.get("model_type") in _CONV1D_MODELS and path.rpartition(".")[2] in _CONV1D_LAYERS
+
+
+def renamed(key: str, renaming: str) -> str:
+    return key.partition(".")[2] if renaming == "-" else renaming + key
+
+
+def _read_shards(folder: Path) -> dict[str, Entry]:
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+        raise LoraGAError(f"{folder / INDEX_FILE} has no weight_map.")
+    entries: dict[str, Entry] = {}
+    for name in sorted(set(weight_map.values())):
+        if Path(name).name != name or "\\" in name or not name.endswith(".safetensors"):
+            raise LoraGAError(
+                f"{folder / INDEX_FILE} names {name!r}, not a safetensors file in its own folder."
+            )
+        entries |= read_entries(folder / name)
+    if missing := weight_map.keys() - entries.keys():
+        raise LoraGAError(f"{folder / INDEX_FILE} lists {min(missing)}, which is in none of its shards.")
+    return entries

@@ -1,0 +1,1 @@
+"""What changes when the data or the weights are spread over several processes."""

@@ -1,0 +1,117 @@
+"""Reading and writing parameters that FSDP2, tensor parallelism or DeepSpeed may have sharded."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+
+
+def is_zero3(parameter: Tensor) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def is_partitioned(parameter: Tensor) -> bool:
+    """Whether ZeRO-3 has, for now, left an empty tensor in the parameter's place."""
+    return is_zero3(parameter) and parameter.numel() == 0
+
+
+def full_shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A collective, if the tensor is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def sharded_like(value: Tensor, parameter: Tensor) -> Tensor:
+    """`value`, which every rank holds whole, in the parameter's placement. Nothing is sent."""
+    if not isinstance(parameter, DTensor):
+        return value
+    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def local_indices(tensor: Tensor, dim: int) -> Tensor:
+    """The positions along `dim` that this rank's shard holds."""
+    indices = torch.arange(tensor.shape[dim], device=tensor.device)
+    if not isinstance(tensor, DTensor):
+        return indices
+    along_dim = indices.view([-1 if axis == dim else 1 for axis in range(tensor.ndim)])
+    placements = [p if sharded_dim(p, tensor.ndim) == dim else Replicate() for p in tensor.placements]
+    shard = distribute_tensor(along_dim, tensor.device_mesh, placements, src_data_rank=None)
+    return shard.to_local().flatten().to(tensor.device)
+
+
+def sharded_dim(placement: Any, ndim: int) -> int | None:
+    return placement.dim % ndim if hasattr(placement, "dim") else None
+
+
+def entries(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """`matrix[rows, columns]` in fp32 on the host. For a sharded matrix only those entries travel."""
+    if not isinstance(matrix, DTensor):
+        return matrix[rows, columns].float().cpu()
+    row_hits = rows[:, None] == local_indices(matrix, 0).cpu()
+    column_hits = columns[:, None] == local_indices(matrix, 1).cpu()
+    held = row_hits.any(1) & column_hits.any(1)
+    ours = torch.zeros(len(rows))
+    if held.any():
+        here = row_hits[held].int().argmax(1), column_hits[held].int().argmax(1)
+        ours[held] = matrix.to_local()[here].float().cpu()
+    placements = [p if p.is_replicate() else Partial() for p in matrix.placements]
+    return DTensor.from_local(ours, matrix.device_mesh, placements).full_tensor().cpu()
+
+
+def gathered(parameters: Iterable[Tensor], *, modify: bool = False) -> Any:
+    """A context in which ZeRO-3 parameters are whole. Entering it is a collective."""
+    zero3 = [p for p in parameters if is_partitioned(p) or (modify and is_zero3(p))]
+    if not zero3:
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(zero3, modifier_rank=0 if modify else None)
+
+
+@contextmanager
+def editing(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """A context for writing to parameters. DeepSpeed's optimizer keeps master copies, which would
+    overwrite the new values at its next step, so they are updated too."""
+    with torch.no_grad(), gathered(parameters, modify=True):
+        yield
+        for parameter in parameters:
+            if hasattr(parameter, "_hp_mapping") or hasattr(parameter, "_z3_optimizer"):
+                from deepspeed.utils import safe_set_full_fp32_param
+
+                safe_set_full_fp32_param(parameter, parameter.detach().float())
+
+
+def fsdp_modules(model: nn.Module) -> list[FSDPModule]:
+    return [module for module in model.modules() if isinstance(module, FSDPModule)]
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass FSDP2 may leave whole copies in place, and writes to those are lost."""
+    for module in fsdp_modules(model):
+        module.reshard()
+
+
+def start_fsdp(model: nn.Module) -> None:
+    """Do now what FSDP2 does in its first forward pass. It notes there which parameters train, and
+    the estimate's passes run with all of them frozen."""
+    for module in fsdp_modules(model):
+        module._get_fsdp_state()._lazy_init()
+
+
+def stop_fsdp(model: nn.Module) -> None:
+    """Clear what a pass that ended early left behind."""
+    for module in fsdp_modules(model):
+        if module._get_fsdp_state()._is_root:
+            module.reset_iter_state()
+    reshard(model)

@@ -1,0 +1,1 @@
+"""From batches to the singular vectors of each layer's mean gradient."""

@@ -1,0 +1,1 @@
+"""Routes into code that builds the PEFT model or owns the data."""

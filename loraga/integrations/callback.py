@@ -1,0 +1,107 @@
+"""A Trainer callback that initialises from the trainer's own batches and loss."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from transformers import Trainer, TrainerCallback
+
+from loraga import preflight
+from loraga.adapter import install
+from loraga.adapter.containers import split_of
+from loraga.adapter.offset import move_into_weights
+from loraga.api import init
+from loraga.distributed.team import Team
+from loraga.errors import LoraGAError
+from loraga.gradient.batches import LossFn
+from loraga.integrations.caller import calling_instance
+from loraga.model.snapshot import restored_on_error
+from loraga.model.subject import Subject, find_peft_model, open_subject
+from loraga.settings import Settings
+
+# What TRL's `compute_loss` accumulates for the logs.
+_TRAINER_TALLIES = ("_metrics", "_total_train_tokens")
+
+
+class LoraGACallback(TrainerCallback):
+    """Runs `loraga.init` at step 0, and not on a resumed or already initialised model.
+
+    Takes the options of `init`. The default loss is the trainer's `compute_loss`.
+    """
+
+    def __init__(
+        self,
+        iters: int = 64,
+        *,
+        loss_fn: LossFn | None = None,
+        adapter_name: str | None = None,
+        group: Any = None,
+        **options: Any,
+    ) -> None:
+        self._settings = Settings.parse(iters=iters, **options)
+        self._loss_fn, self._adapter_name, self._group = loss_fn, adapter_name, group
+
+    def on_init_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        # Trainer loads a checkpoint before any other event, so the model must be ready for one by now.
+        subject = self._open(model)
+        if not install.is_attached(subject):
+            with restored_on_error(subject.runner):
+                preflight.check_fresh(subject)
+                preflight.check_offset(subject, self._settings)
+                install.attach(subject, preflight.new_record(subject, self._settings, Team()))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        subject = self._open(model)
+        if install.is_attached(subject) and not any(split_of(target).pending for target in subject.targets):
+            if state.global_step > 0 and self._settings.offset == "weights":
+                preflight.check_offset(subject, self._settings)
+                for target in subject.targets:
+                    move_into_weights(target)
+            return
+        if state.global_step > 0:
+            raise LoraGAError(
+                f"Training resumes at step {state.global_step}, but no LoRA-GA adapter was loaded. Resume a "
+                "loraga checkpoint, with this callback in Trainer(callbacks=...) or a model from loraga.resume."
+            )
+        trainer = calling_instance(Trainer)
+        if trainer is None:
+            raise LoraGAError(
+                "LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init."
+            )
+        with _tallies_kept(trainer):
+            init(
+                model,
+                trainer.get_train_dataloader(),
+                loss_fn=self._loss_fn or partial(_trainer_loss, trainer),
+                adapter_name=self._adapter_name,
+                group=self._group,
+                **asdict(self._settings),
+            )
+
+    def _open(self, model: Any) -> Subject:
+        if find_peft_model(model) is None:
+            raise LoraGAError(
+                "LoraGACallback needs a model with a LoRA adapter. Call get_peft_model first, or pass "
+                "peft_config to a TRL trainer."
+            )
+        return open_subject(model, None, self._adapter_name)
+
+
+def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:
+    with trainer.compute_loss_context_manager():
+        return trainer.compute_loss(model, trainer._prepare_inputs(batch))
+
+
+@contextmanager
+def _tallies_kept(trainer: Any) -> Iterator[None]:
+    tallies = {
+        name: copy.deepcopy(getattr(trainer, name)) for name in _TRAINER_TALLIES if hasattr(trainer, name)
+    }
+    try:
+        yield
+    finally:
+        vars(trainer).update(tallies)

@@ -1,0 +1,134 @@
+"""`prepare`: a config with which stock `get_peft_model` builds the LoRA-GA adapter."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from peft import LoraConfig, PeftModel
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from loraga.adapter import layers, offset
+from loraga.adapter.config import WidenedConfig
+from loraga.adapter.guards import guard
+from loraga.adapter.install import Plan
+from loraga.checkpoint.fingerprint import check_same_base
+from loraga.checkpoint.record import resized, same_size
+from loraga.distributed.sharding import is_zero3
+from loraga.distributed.team import Team
+from loraga.errors import LoraGAError
+from loraga.gradient.batches import LossFn
+from loraga.integrations.caller import calling_instance
+from loraga.model import peft_private, refusals, weights
+from loraga.model.snapshot import restored
+from loraga.model.subject import find_peft_model, open_subject, strip_wrappers
+from loraga.model.targets import Target, find_targets
+from loraga.planning import make_plan
+from loraga.settings import Settings
+
+
+def prepare(
+    model: nn.Module,
+    dataloader: Iterable[Any],
+    iters: int = 64,
+    *,
+    lora_config: LoraConfig | None = None,
+    loss_fn: LossFn | None = None,
+    adapter_name: str | None = None,
+    group: Any = None,
+    **options: Any,
+) -> LoraConfig:
+    """Estimate now, and leave the plain model unchanged. Takes the options of `init`.
+
+    The config that comes back carries the factors. Like a saved adapter's, its `r` is twice the rank that
+    trains.
+    """
+    team = Team.join(group)
+    with team.failing_together():
+        settings = Settings.parse(iters=iters, **options)
+        if find_peft_model(model) is not None:
+            raise LoraGAError("prepare takes a model without adapters. For a PeftModel, use loraga.init.")
+        base = strip_wrappers(model)
+        _check_not_sharded(base)
+        with torch.inference_mode(False), restored(base):
+            subject = open_subject(model, lora_config, adapter_name)
+            plan = make_plan(subject, dataloader, loss_fn, settings, team)
+            config = PreparedConfig.of(subject.config)
+    config.base_model_name_or_path = None
+    config.runtime_config.loraga = _Cargo(plan, peft_private.layer_factories(config))
+    config.register_factory()
+    return config
+
+
+class _Cargo:
+    """Rides on `runtime_config`: the one field that PEFT never saves, and `dataclasses.replace` keeps."""
+
+    def __init__(self, plan: Plan, user_factories: Any) -> None:
+        self.plan, self.user_factories = plan, user_factories
+
+    def __deepcopy__(self, memo: Any) -> "_Cargo":
+        return self  # it is large, and never changes
+
+
+class PreparedConfig(WidenedConfig):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.register_factory()
+
+    def register_factory(self) -> None:
+        peft_private.set_layer_factories(self, {nn.Module: _create_layer})
+
+
+def _create_layer(base_layer: nn.Module, adapter: str, *, config: PreparedConfig, **kwargs: Any) -> nn.Module:
+    cargo = getattr(config.runtime_config, "loraga", None)
+    if cargo is None or not same_size(resized(vars(config), 0.5), cargo.plan.record.trained):
+        raise LoraGAError(
+            "This config was rebuilt, or its rank or alpha changed, after loraga.prepare. Make changes in "
+            "the lora_config that you pass to prepare."
+        )
+    _check_not_sharded(base_layer)
+    halved = resized({"use_rslora": config.use_rslora, **kwargs}, 0.5)
+    kwargs.update(r=halved["r"], lora_alpha=halved["lora_alpha"])
+    layer = peft_private.create_layer(config, cargo.user_factories, base_layer, adapter, **kwargs)
+    name = kwargs["target_name"]
+    path = name.removesuffix(f".{kwargs['parameter_name']}") if kwargs.get("parameter_name") else name
+    # One layer may hold others: attention its projection, and fused experts the wrapper before this one.
+    for target in find_targets(layer, adapter, prefix=path):
+        if "update_layer" not in vars(target.layer):
+            _initialise(target, cargo.plan)
+    config.record, config.origin = cargo.plan.record, adapter
+    if (peft_model := calling_instance(PeftModel)) is not None:
+        guard(peft_model)
+    return layer
+
+
+def _initialise(target: Target, plan: Plan) -> None:
+    start = plan.starts.get(target.name)
+    if start is None or (start.factors["B"].shape[1], start.factors["A"].shape[2]) != (
+        target.d_out,
+        target.d_in,
+    ):
+        raise LoraGAError(
+            f"loraga.prepare made no factors that fit {target.name}. Use its config, unchanged, on the model "
+            "that it was prepared for."
+        )
+    if target.parameter("A").is_meta:
+        raise LoraGAError("A prepared config needs real adapter weights: pass low_cpu_mem_usage=False.")
+    sample = weights.sample_target(target)
+    if sample is not None and not sample.quantised:  # one quantised layer alone is too noisy to judge
+        recorded = {name: found for name, found in plan.record.fingerprint.items() if not found.quantised}
+        check_same_base(recorded, {target.name: sample}, "This config")
+    in_weights = plan.record.settings["offset"] == "weights"
+    if in_weights and not weights.is_plain(target.weight):
+        refusals.check_weights_mode(target.layer, [target])
+    layers.create_in_fp32(target, start)
+    if in_weights:
+        offset.move_into_weights(target)
+
+
+def _check_not_sharded(module: nn.Module) -> None:
+    if any(isinstance(p, DTensor) or is_zero3(p) for p in module.parameters()):
+        raise LoraGAError(
+            "prepare and its config need a model that is not sharded yet. Call get_peft_model with a plain "
+            "LoraConfig, then loraga.init; or give the Trainer a loraga.LoraGACallback."
+        )

@@ -1,0 +1,1 @@
+"""Tensor maths: no modules, hooks or files."""
