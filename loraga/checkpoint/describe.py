@@ -16,11 +16,12 @@ def inspect(checkpoint: str | Path) -> str:
     base = config.get("base_model_name_or_path") or "BASE"
     values = sum(math.prod(entry.shape) for entry in source.entries.values())
     rule = "rsLoRA" if config.get("use_rslora") else "alpha / r"
+    roles = sorted({pair.path.rpartition(".")[2] for pair in source.pairs})
     facts = {
         "Checkpoint": str(source.folder),
         "Base model": config.get("base_model_name_or_path") or "not recorded",
         "Saved as": f"stock PEFT LoRA, r={config['r']}, alpha={config['lora_alpha']:g}, {rule}",
-        "Layers": f"{len(source.pairs)}: {listed(sorted({p.path.rpartition('.')[2] for p in source.pairs}), 12)}",
+        "Layers": f"{len(source.pairs)}: {listed(roles, 12)}",
         "Size": f"{values:,} values, {readable_size(source.weights.stat().st_size)}",
     }
     if source.others:

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -78,7 +79,7 @@ def export(
             tensors[bias] = tensors[bias] * update.scaling
 
     sizes = {"r": rank, "lora_alpha": rank, "use_rslora": False, "rank_pattern": {}, "alpha_pattern": {}}
-    no_init = {
+    no_init: dict[str, Any] = {
         key: None for key in ("lora_ga_config", "corda_config", "astra_config") if key in source.config
     }
     config = {**source.config, **sizes, **no_init, "init_lora_weights": True, "inference_mode": True}

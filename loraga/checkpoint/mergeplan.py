@@ -35,7 +35,7 @@ class MergePlan:
 
         self._choose_naming()
         self._check_base()
-        tied = self._skeleton.tied_groups() if self._skeleton else []
+        tied: list[list[str]] = self._skeleton.tied_groups() if self._skeleton else []
         filled_in = [key for group in tied for key in self._give_each_its_own(group)]
         for key, entry in self._saved.items():
             self._replace(key, entry, tied)
@@ -137,7 +137,7 @@ class MergePlan:
     def _add(self, pair: Pair) -> None:
         path, targeted = _unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
         parameter = self._skeleton.wrapped_parameter(pair.path, targeted) if self._skeleton else None
-        shape = self._skeleton.tensors[parameter].shape if self._skeleton and parameter else ()
+        shape = list(self._skeleton.tensors[parameter].shape) if self._skeleton and parameter else []
         experts = shape[0] if len(shape) == 3 else 1
         if pair.a.shape[0] != pair.b.shape[1]:
             raise LoraGAError(

@@ -34,7 +34,7 @@ def first_batches(dataloader: Iterable[Any], count: int) -> Iterator[Iterator[An
         # A loader from accelerate that is left midway stays registered as the one being trained on.
         state = getattr(dataloader, "gradient_state", None)
         if state is not None and state.active_dataloader is dataloader:
-            dataloader.end()  # type: ignore[attr-defined]
+            dataloader.end()
 
 
 def moved(batch: Any, device: torch.device) -> Any:

@@ -65,7 +65,8 @@ class LoraGACallback(TrainerCallback):
         if state.global_step > 0:
             raise LoraGAError(
                 f"Training resumes at step {state.global_step}, but no LoRA-GA adapter was loaded. Resume a "
-                "loraga checkpoint, with this callback in Trainer(callbacks=...) or a model from loraga.resume."
+                "loraga checkpoint, with this callback in Trainer(callbacks=...) or with a model from "
+                "loraga.resume."
             )
         trainer = calling_instance(Trainer)
         if trainer is None:

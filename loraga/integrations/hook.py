@@ -79,7 +79,7 @@ class PreparedConfig(WidenedConfig):
         peft_private.set_layer_factories(self, {nn.Module: _create_layer})
 
 
-def _create_layer(base_layer: nn.Module, adapter: str, *, config: PreparedConfig, **kwargs: Any) -> nn.Module:
+def _create_layer(base_layer: nn.Module, adapter: str, *, config: Any, **kwargs: Any) -> nn.Module:
     cargo = getattr(config.runtime_config, "loraga", None)
     if cargo is None or not same_size(resized(vars(config), 0.5), cargo.plan.record.trained):
         raise LoraGAError(

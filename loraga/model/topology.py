@@ -40,7 +40,7 @@ class Topology:
             for parameter in module.parameters()  # type: ignore[attr-defined]
         }
         parameters = dict(model.named_parameters())
-        sharded = {name: p for name, p in parameters.items() if isinstance(p, DTensor)}
+        sharded: dict[str, DTensor] = {name: p for name, p in parameters.items() if isinstance(p, DTensor)}
         self._splits = {
             id(parameter): split
             for name, parameter in sharded.items()

@@ -1,0 +1,69 @@
+"""What is compared. Each takes a fresh model and returns the work to be measured."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import LoraGAConfig, get_peft_model
+from peft.tuners.lora.loraga import preprocess_loraga
+
+import loraga
+from benchmarks.workloads import Batch, Workload
+
+Work = Callable[[], Any]
+
+
+def train(model: Any, batches: list[Batch]) -> Work:
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+
+    def work() -> None:
+        for batch in batches:
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return work
+
+
+def frozen_passes(model: Any, batches: list[Batch], _: Workload) -> Work:
+    """The floor: a backward pass as far as the first projections' outputs, with no weight gradient."""
+    for name, module in model.named_modules():
+        if name.endswith(("q_proj", "k_proj", "v_proj")):
+            module.register_forward_hook(lambda _module, _inputs, output: output.requires_grad_())
+
+    def work() -> None:
+        for batch in batches:
+            model(**batch).loss.backward()
+
+    return work
+
+
+def lora_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
+    """Like the inits, it includes wrapping the model."""
+    return lambda: train(get_peft_model(model, workload.lora()), batches)()
+
+
+def loraga_init(model: Any, batches: list[Batch], workload: Workload) -> Work:
+    return lambda: loraga.init(model, batches, len(batches), lora_config=workload.lora(), progress=False)
+
+
+def peft_init(model: Any, batches: list[Batch], workload: Workload) -> Work:
+    config = workload.lora(init_lora_weights="lora_ga", lora_ga_config=LoraGAConfig())
+
+    def passes() -> None:
+        for batch in batches:
+            model(**batch).loss.backward()
+
+    def work() -> Any:
+        preprocess_loraga(model, config, passes)
+        return get_peft_model(model, config)
+
+    return work
+
+
+CONTENDERS = {
+    "frozen": frozen_passes,
+    "lora": lora_steps,
+    "loraga": loraga_init,
+    "peft": peft_init,
+}

@@ -1,0 +1,34 @@
+"""Peak memory above the loaded model, each contender in a process of its own."""
+
+import torch
+
+from benchmarks.contenders import CONTENDERS
+from benchmarks.meters import in_new_process, peak_above_now
+from benchmarks.workloads import Workload
+
+
+def measure(workload: Workload, contender: str, repeats: int = 1) -> float:
+    model, batches = workload.load(), workload.batches()
+    with torch.no_grad():
+        model(**batches[0])  # reads in the weights that are still only mapped
+    return peak_above_now(CONTENDERS[contender](model, batches * repeats, workload), workload.device)
+
+
+if __name__ == "__main__":
+    parser = Workload.parser(__doc__)
+    parser.add_argument("--peft", action="store_true", help="also PEFT's LoRA-GA")
+    parser.add_argument(
+        "--tenfold", action="store_true", help="also loraga.init on the batches ten times over"
+    )
+    arguments = parser.parse_args()
+    print(workload := Workload.of(arguments))
+    runs = [("lora", 1), ("loraga", 1)]
+    runs += [("loraga", 10)] * arguments.tenfold + [("peft", 1)] * arguments.peft
+    peaks = []
+    for contender, repeats in runs:
+        peaks.append(in_new_process(measure, workload, contender, repeats))
+        batches = workload.iters * repeats
+        print(
+            f"{contender:<16}{batches:4} batches {peaks[-1]:7.0f} MiB {peaks[-1] / peaks[0]:6.2f}x",
+            flush=True,
+        )
