@@ -13,6 +13,7 @@ CHOICES = {
     "direction": ("ArB2r", "A2rBr", "ArBr", "random"),
     "scale": ("stable", "unit", "gd", "weightS"),
 }
+PAPER_LORA: dict[str, Any] = {"r": 8, "lora_alpha": 16, "use_rslora": True, "target_modules": "all-linear"}
 
 
 @dataclass(frozen=True, kw_only=True)

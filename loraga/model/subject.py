@@ -14,6 +14,7 @@ from loraga.model import refusals
 from loraga.model.snapshot import own_random_state
 from loraga.model.targets import Target, find_targets
 from loraga.model.weights import is_plain
+from loraga.settings import PAPER_LORA
 
 # Wrappers that keep the model in `.module`. Their own forward would start a gradient reduction.
 _ENGINES = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
@@ -98,7 +99,7 @@ def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = LoraConfig(r=8, lora_alpha=16, use_rslora=True, target_modules="all-linear")
+        lora_config = LoraConfig(**PAPER_LORA)
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]

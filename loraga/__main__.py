@@ -1,0 +1,3 @@
+from loraga.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,100 @@
+"""Parsing the command line. Each command imports what it needs, so `--help` answers without torch."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import loraga
+
+CHECKPOINT_HELP = "a checkpoint folder, a Trainer output folder or a Hub id"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments, rest = parser.parse_known_args(argv)
+    if rest and (arguments.run is not _init or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments.overrides = getattr(arguments, "overrides", []) + rest  # argparse stops collecting at a flag
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        try:
+            arguments.run(arguments)
+        except loraga.LoraGAError as error:
+            _say("error", error)
+            return 1
+        except KeyboardInterrupt:
+            return 130
+    return 0
+
+
+def _say(kind: str, message: object) -> None:
+    print(f"loraga: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="loraga", description=loraga.__doc__)
+    parser.add_argument("--version", action="version", version=f"loraga {version('loraga')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: Any, summary: str) -> argparse.ArgumentParser:
+        subparser = commands.add_parser(name, help=summary, description=summary)
+        subparser.set_defaults(run=run)
+        return subparser
+
+    init = command("init", _init, "write an initial adapter, from a config file")
+    init.add_argument("config", type=Path, help="a YAML file")
+    init.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as init.iters=16")
+    init.add_argument("--check", action="store_true", help="only check the config and the data")
+
+    inspect = command("inspect", _inspect, "say what a checkpoint holds, and how to resume or serve it")
+    inspect.add_argument("checkpoint", help=CHECKPOINT_HELP)
+
+    export = command("export", _export, "write an adapter for serving")
+    export.add_argument("checkpoint", help=CHECKPOINT_HELP)
+    export.add_argument("out", help="a new folder")
+    export.add_argument("--rank", type=int, help="compress to this rank by SVD")
+    export.add_argument("--initial", help="for PiSSA, OLoRA or PEFT's LoRA-GA: the adapter before training")
+
+    merge = command("merge", _merge, "write a full model with the adapter merged in")
+    merge.add_argument("base", help="the base model's folder or Hub id")
+    merge.add_argument("checkpoint", help=CHECKPOINT_HELP)
+    merge.add_argument("out", help="a new folder")
+
+    demo = command("demo", _demo, "train a small model briefly, with LoRA-GA and with plain LoRA")
+    demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
+    demo.add_argument("--steps", type=int, default=24, help="default: %(default)s")
+    demo.add_argument("--out", type=Path, default=Path("out/demo"), help="default: %(default)s")
+    return parser
+
+
+def _init(arguments: argparse.Namespace) -> None:
+    from loraga.cli.config import read_job
+    from loraga.cli.examples import read_examples, world_size
+
+    job = read_job(arguments.config, arguments.overrides)
+    examples = read_examples(job.data, job.settings.iters * job.batch_size * world_size())
+    from loraga.cli.initialise import initialise  # only now, so that a bad file is refused quickly
+
+    initialise(job, examples, check_only=arguments.check)
+
+
+def _inspect(arguments: argparse.Namespace) -> None:
+    print(loraga.inspect(arguments.checkpoint))
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    loraga.export(arguments.checkpoint, arguments.out, rank=arguments.rank, initial=arguments.initial)
+
+
+def _merge(arguments: argparse.Namespace) -> None:
+    print(f"Wrote {loraga.merge(arguments.base, arguments.checkpoint, arguments.out)}.")
+
+
+def _demo(arguments: argparse.Namespace) -> None:
+    from loraga.cli.demo import demo
+
+    demo(arguments.model, arguments.steps, arguments.out)

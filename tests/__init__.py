@@ -1,0 +1,1 @@
+"""The tests mirror the package. Modules without the test_ prefix are what they share."""

@@ -1,0 +1,95 @@
+"""The whole life of a run on each engine."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from peft import get_peft_model
+
+import loraga
+from tests import oracle, tiny
+from tests.distributed.checks import CASES, DATA, check_run, check_start, saved
+from tests.distributed.engines import ENGINES, Engine, fresh, inner, save, shard
+from tests.integrations.test_trainers import trainer_for
+from tests.ranks import run_ranks
+
+
+def live(name, folder):
+    engine, results = ENGINES[name], []
+    data = engine.share_of(DATA)
+    for number, options in enumerate(CASES):
+        out, model = folder / str(number), engine.build(folder / "base")
+        assert loraga.init(model, data, len(data), seed=dist.get_rank(), **options) is model
+        results.append((oracle.saved_tensors(inner(model)), loraga.report(model), tiny.logits(model)))
+        save(model, out / "start")
+        save(tiny.train(model, data), out / "trained")
+        resumed = loraga.resume(engine.build(folder / "base"), out / "trained")
+        save(tiny.train(resumed, data), out / "continued")
+    from_one_process = loraga.resume(engine.build(folder / "base"), folder / "run")
+    return results, tiny.logits(from_one_process)
+
+
+@pytest.mark.parametrize("name", ENGINES)
+def test_init_train_save_and_resume(name, run, tmp_path):
+    engine = ENGINES[name]
+    ranks = run_ranks(engine.ranks, live, name, tmp_path)
+    for number, options in enumerate(CASES):
+        folder = tmp_path / str(number)
+        for results, _ in ranks:
+            tensors, report, logits = results[number]
+            oracle.assert_same_tensors(tensors, saved(folder / "start"))
+            oracle.assert_close(logits, tiny.logits(tiny.llama()))
+            check_start(tensors, report, options["estimator"])
+        check_run(folder, engine.steps_of(DATA))
+    oracle.assert_close(ranks[-1][1], tiny.logits(run))
+
+
+def init_then_distribute(wrap, offset, folder):
+    data = Engine(None).share_of(DATA)
+    model = wrap(loraga.init(fresh(), data, len(data), offset=offset))
+    save(model, folder / "start")
+    save(tiny.train(model, data), folder / "trained")
+    save(tiny.train(wrap(loraga.resume(tiny.llama(), folder / "trained")), data), folder / "continued")
+    return loraga.report(model)
+
+
+@pytest.mark.parametrize("offset", ["adapter", "weights"])
+@pytest.mark.parametrize("wrap", [shard, torch.nn.parallel.DistributedDataParallel])
+def test_distributing_after_init(wrap, offset, tmp_path):
+    report, _ = run_ranks(2, init_then_distribute, wrap, offset, tmp_path)
+    check_start(saved(tmp_path / "start"), report, "streaming")
+    check_run(tmp_path, Engine(None).steps_of(DATA))
+
+
+def with_trainer(folder):
+    model = fresh()
+    trainer_for(model, folder, [loraga.LoraGACallback(2)]).train()
+    resumed = fresh()
+    trainer = trainer_for(resumed, folder / "again", [loraga.LoraGACallback(2)])
+    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    assert trainer.args.world_size == 2
+    return oracle.saved_tensors(model), oracle.saved_tensors(resumed), loraga.report(model).batches_used
+
+
+def test_trainer_with_the_callback(tmp_path):
+    for whole, resumed, used in run_ranks(2, with_trainer, tmp_path):
+        assert used == 4
+        oracle.assert_same_tensors(whole, saved(tmp_path / "checkpoint-4"))
+        oracle.assert_same_tensors(resumed, whole)
+
+
+def however_wrapped():
+    from accelerate import Accelerator
+
+    data, ddp = Engine(None).share_of(DATA), torch.nn.parallel.DistributedDataParallel
+    prepared = Accelerator(cpu=True).prepare(fresh())
+    assert isinstance(prepared, ddp)
+    models = [fresh(), ddp(fresh()), prepared, torch.compile(ddp(fresh()), backend="eager")]
+    results = [oracle.saved_tensors(inner(loraga.init(model, data, 4))) for model in models]
+    config = loraga.prepare(tiny.llama(), data, 4, lora_config=tiny.lora())
+    return [*results, oracle.saved_tensors(get_peft_model(tiny.llama(), config))]
+
+
+def test_every_wrapper_gives_the_same_names_and_bits():
+    first, second = run_ranks(2, however_wrapped)
+    for tensors in first + second:
+        oracle.assert_same_tensors(tensors, first[0])

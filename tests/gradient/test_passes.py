@@ -1,0 +1,136 @@
+"""How batches are read and run: none of it may change the result."""
+
+import itertools
+import weakref
+
+import pytest
+import torch
+from accelerate import Accelerator
+from peft import get_peft_model
+from torch import nn
+from torch.utils.data import DataLoader
+from transformers import BatchEncoding
+
+import loraga
+from tests import oracle, tiny
+
+
+@pytest.mark.parametrize("factor", [1024, 0.001])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_the_loss_s_scale_does_not_matter(factor, dtype):
+    scaled = tiny.initialised(
+        tiny.llama().to(dtype), loss_fn=lambda model, batch: model(**batch).loss * factor
+    )
+    oracle.assert_same_subspaces(scaled, tiny.initialised(), 0.99)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision(dtype, autocast, batches):
+    def make():
+        return tiny.llama() if autocast else tiny.llama().to(dtype)
+
+    with torch.autocast("cpu", dtype, enabled=autocast):
+        model = tiny.initialised(make())
+        assert torch.equal(tiny.logits(model), tiny.logits(make()))
+    assert oracle.worst_capture(model, tiny.llama(), batches) >= 0.99
+    assert {p.dtype for p in model.parameters() if p.requires_grad} == {torch.float32}
+    for a, b in oracle.factors(model).values():
+        oracle.assert_close(a.norm(dim=1), torch.full((tiny.RANK,), len(b) ** 0.25 / 4).double())
+
+
+def most_inputs_alive(model, layers):
+    """Run init, and count the layers' inputs that are still in memory when a forward pass ends."""
+    inputs, counts = [], []
+    for layer in layers:
+        layer.register_forward_pre_hook(lambda _, args: inputs.append(weakref.ref(args[0].untyped_storage())))
+
+    def loss_fn(model, batch):
+        loss = model(**batch).loss
+        counts.append(sum(each() is not None for each in inputs))
+        return loss
+
+    return tiny.initialised(model, loss_fn=loss_fn), max(counts)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_gradient_checkpointing_gives_the_same_factors_and_still_saves_memory(reentrant):
+    results = []
+    for checkpointing in (False, True):
+        base = tiny.llama()
+        if checkpointing:
+            base.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        results.append(most_inputs_alive(base, [block.mlp.down_proj for block in base.model.layers]))
+    oracle.assert_same_tensors(results[0][0], results[1][0])
+    assert [alive for _, alive in results] == [2, 0]  # and 2, not 8: no batch outlives its pass
+
+
+@pytest.mark.parametrize("form", ["encoding", "extra columns", "tuples", "loader", "accelerate"])
+def test_forms_of_batches(form, batches):
+    loss_fn, loader = None, DataLoader(batches, batch_size=None)
+    if form == "tuples":
+        batches = [(batch["input_ids"], batch["labels"]) for batch in batches]
+
+        def loss_fn(model, batch):
+            return model(batch[0], labels=batch[1]).loss
+    elif form == "encoding":
+        batches = list(map(BatchEncoding, batches))
+    elif form == "extra columns":
+        batches = [{**batch, "text": ["a", "b"], "row_id": torch.arange(2)} for batch in batches]
+    else:
+        batches = loader if form == "loader" else Accelerator(cpu=True).prepare(loader)
+    oracle.assert_same_tensors(tiny.initialised(data=batches, loss_fn=loss_fn), tiny.initialised())
+
+
+def test_an_endless_loader_is_read_exactly_iters_times_and_one_at_a_time(batches):
+    events = []
+
+    def endless():
+        for batch in itertools.cycle(batches):
+            events.append("read")
+            yield batch
+
+    loraga.init(tiny.llama(), endless(), 6, loss_fn=lambda model, b: events.append("run") or model(**b).loss)
+    assert events == ["read", "run"] * 6
+
+
+def test_a_short_loader_is_used_and_announced(batches):
+    with pytest.warns(loraga.LoraGAWarning, match="ended after 4 batches"):
+        model = loraga.init(tiny.llama(), batches, lora_config=tiny.lora())
+    oracle.assert_same_tensors(model, tiny.initialised())
+
+
+def test_a_batch_without_a_supervised_token_is_skipped_and_counted(batches):
+    masked = {**batches[0], "labels": torch.full_like(batches[0]["labels"], -100)}
+    model = tiny.initialised(data=[masked, *batches])
+    assert (loraga.report(model).batches_used, loraga.report(model).batches_skipped) == (4, 1)
+    oracle.assert_same_tensors(model, tiny.initialised())
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])
+def test_it_works_where_gradients_are_switched_off(context, batches):
+    base = tiny.llama()
+    with context():
+        model = tiny.initialised(base, batches)
+    oracle.assert_same_tensors(tiny.train(model, batches), tiny.train(tiny.initialised(), batches))
+
+
+def test_old_gradients_batch_norm_and_the_random_state_are_neither_used_nor_changed():
+    def make():
+        torch.manual_seed(0)
+        layers = nn.Sequential(nn.Linear(20, 30), nn.BatchNorm1d(30), nn.Dropout(), nn.Linear(30, 20))
+        return get_peft_model(layers, tiny.lora(target_modules=["0", "3"])).eval()
+
+    def loss_fn(model, x):
+        return (model(x) - x).square().mean()
+
+    data, clean, model = list(torch.randn(3, 40, 20)), make(), make()
+    for parameter in model.parameters():
+        parameter.grad = torch.full_like(parameter, 7)
+    random_state = torch.get_rng_state()
+    loraga.init(model, data, 3, loss_fn=loss_fn)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert all((parameter.grad == 7).all() for parameter in model.parameters())
+    norm = model.get_base_model()[1]
+    assert not norm.training and norm.num_batches_tracked == 0 and not norm.running_mean.any()
+    oracle.assert_same_tensors(model, loraga.init(clean, data, 3, loss_fn=loss_fn))

@@ -1,0 +1,88 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from loraga.maths.estimators import Exact, Streaming
+from loraga.maths.lowrank import svd_of_product
+from loraga.maths.terms import Lookups, Rows, Whole
+from tests import oracle
+
+CPU = torch.device("cpu")
+seeds, sides = st.integers(0, 2**31), st.integers(8, 120)
+
+
+def decaying_terms(seed, d_out, d_in, count, rows):
+    torch.manual_seed(seed)
+    mixes = [torch.linalg.qr(torch.randn(d, d)).Q * 0.9 ** torch.arange(d)[:, None] for d in (d_in, d_out)]
+    return [Rows(*(torch.randn(rows, len(mix)) @ mix for mix in mixes)) for _ in range(count)]
+
+
+def summed(cls, terms, rank=4):
+    estimator = cls(rank=rank, seed=0, offload=False)
+    for term in terms:
+        estimator.add(term)
+    return estimator
+
+
+def dense(estimator):
+    u, s, v = estimator.spectrum(CPU)
+    return u * s @ v.T
+
+
+def true_sum(terms):
+    return sum(term.dy.double().T @ term.x.double() for term in terms)
+
+
+@given(seeds, sides, sides, st.integers(1, 20), st.integers(1, 60))
+def test_streaming_captures_what_the_exact_svd_does(seed, d_out, d_in, count, rows):
+    terms = decaying_terms(seed, d_out, d_in, count, rows)
+    u, _, v = summed(Streaming, terms).spectrum(CPU)
+    assert oracle.capture(true_sum(terms), v[:, :4].T.double(), u[:, 4:8].double()) >= 0.99
+
+
+@given(seeds, sides, sides, st.integers(1, 8), st.sampled_from([Exact, Streaming]))
+def test_a_sum_that_fits_the_state_is_held_exactly(seed, d_out, d_in, count, cls):
+    terms = decaying_terms(seed, d_out, d_in, count, rows=2)
+    oracle.assert_close(dense(summed(cls, terms)).double(), true_sum(terms), 1e-4)
+
+
+@given(seeds, st.sampled_from([Exact, Streaming]))
+def test_blocks_add_up_to_the_whole_matrix(seed, cls):
+    terms = decaying_terms(seed, 70, 50, count=3, rows=5)
+    halves = []
+    for rows in (slice(0, 35), slice(35, 70)):
+        half = summed(cls, [Rows(term.x, term.dy[:, rows]) for term in terms])
+        half.state = half.as_block_of(70, 50, (rows, slice(None)), 1)
+        halves.append(half)
+    halves[0].absorb(halves[1].state)
+    oracle.assert_close(dense(halves[0]).double(), true_sum(terms), 1e-4)
+
+
+@given(seeds, sides, sides)
+def test_every_kind_of_term_is_the_same_matrix(seed, d_out, vocabulary):
+    torch.manual_seed(seed)
+    ids, dy = torch.randint(vocabulary, (30,)), torch.randn(30, d_out)
+    one_hot = torch.eye(vocabulary)[ids]
+    gradient, v, q = dy.T @ one_hot, torch.randn(vocabulary, 3), torch.randn(d_out, 3)
+    for term in (Rows(one_hot, dy), Lookups(ids, dy, vocabulary), Whole(gradient)):
+        assert term.shape == gradient.shape
+        oracle.assert_close(
+            (term.dense(), term.times(v), term.transposed_times(q)), (gradient, gradient @ v, gradient.T @ q)
+        )
+
+
+@given(seeds, sides, sides, st.integers(1, 8))
+def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, width):
+    torch.manual_seed(seed)
+    left, right = torch.randn(d_out, width).double(), torch.randn(d_in, width).double()
+    u, s, v = svd_of_product(left, right)
+    torch.testing.assert_close(s, torch.linalg.svdvals(left @ right.T)[:width])
+    torch.testing.assert_close(u * s @ v.T, left @ right.T)
+
+
+@pytest.mark.parametrize("scale", [1e-15, 1e15])
+def test_streaming_does_not_depend_on_the_gradient_s_scale(scale):
+    terms = decaying_terms(0, 80, 60, count=10, rows=30)
+    scaled = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms])
+    oracle.assert_close(dense(scaled) / scale, dense(summed(Streaming, terms)), 1e-3)

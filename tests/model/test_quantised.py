@@ -1,0 +1,126 @@
+"""Real bitsandbytes and torchao layers, on the CPU."""
+
+import bitsandbytes as bnb
+import pytest
+import torch
+from peft import get_peft_model, prepare_model_for_kbit_training
+from torchao.quantization import Int8WeightOnlyConfig
+from transformers import BitsAndBytesConfig, LlamaForCausalLM, TorchAoConfig
+
+import loraga
+from tests import oracle, tiny
+
+CONFIGS = {
+    "nf4": lambda: BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True
+    ),
+    "fp4": lambda: BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="fp4"),
+    "int8": lambda: BitsAndBytesConfig(load_in_8bit=True),
+    "torchao": lambda: TorchAoConfig(Int8WeightOnlyConfig()),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+
+
+@pytest.fixture(scope="module")
+def base_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    tiny.llama().save_pretrained(folder)
+    return folder
+
+
+def load(folder, kind):
+    # In train mode: in eval mode, on some CPUs, bitsandbytes repacks 4-bit weights for inference only.
+    return LlamaForCausalLM.from_pretrained(
+        folder, quantization_config=CONFIGS[kind](), device_map="cpu"
+    ).train()
+
+
+def dequantised(model):
+    """A full-precision model with the weights that the quantised one computes with."""
+    plain = tiny.llama()
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            weight = module.weight
+            if isinstance(module, bnb.nn.Linear4bit):
+                values = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
+            elif isinstance(module, bnb.nn.Linear8bitLt):
+                values = weight.data * weight.SCB[:, None] / 127
+            else:
+                values = weight.dequantize()
+            plain.get_submodule(name).weight.data = values.float()
+    return plain
+
+
+def stored(model):
+    weights = [p for name, p in model.named_parameters() if "_proj" in name and "lora_" not in name]
+    return [(type(weight), getattr(weight, "qdata", weight.data).tolist()) for weight in weights]
+
+
+@pytest.mark.parametrize(
+    ("kind", "prepared"),
+    [*((kind, p) for kind in ("nf4", "fp4", "int8") for p in (False, True)), ("torchao", False)],
+)
+def test_a_whole_run(kind, prepared, base_folder, batches, tmp_path):
+    def make():
+        model = load(base_folder, kind)
+        return prepare_model_for_kbit_training(model) if prepared else model
+
+    base = make()
+    before = stored(base)
+    model = tiny.initialised(base)
+    assert stored(model) == before
+    assert torch.equal(tiny.logits(model), tiny.logits(make()))
+    assert oracle.worst_capture(model, dequantised(make()), batches) >= 0.99
+
+    tiny.train(model, batches).train().save_pretrained(tmp_path / "run")
+    assert stored(model) == before
+    trained = tiny.logits(model)
+    assert (trained - tiny.logits(make())).abs().max() > 0.1
+    # int8 rounds the activations too, which turns a last-bit difference into a whole step.
+    oracle.assert_close(
+        tiny.logits(oracle.stock_load(make(), tmp_path / "run").train()),
+        trained,
+        5e-3 if kind == "int8" else 2e-5,
+    )
+    assert torch.equal(tiny.logits(loraga.resume(make(), tmp_path / "run").train()), trained)
+
+    on_full_precision = tiny.logits(loraga.resume(tiny.llama(), tmp_path / "run"))
+    merged = LlamaForCausalLM.from_pretrained(
+        loraga.merge(base_folder, tmp_path / "run", tmp_path / "merged")
+    )
+    oracle.assert_close(tiny.logits(merged), on_full_precision)
+    with pytest.raises(loraga.LoraGAError, match="another base model"):
+        loraga.resume(tiny.llama(seed=1), tmp_path / "run")
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_full_precision_run_resumes_on_the_quantised_model(kind, base_folder, batches, tmp_path):
+    model = tiny.train(tiny.initialised(offset="weights"), batches)
+    model.save_pretrained(tmp_path)
+    oracle.assert_same_tensors(loraga.resume(load(base_folder, kind), tmp_path), model)
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_weights_mode_is_refused(kind, base_folder):
+    with pytest.raises(loraga.LoraGAError, match='quantised.*offset="adapter"'):
+        tiny.initialised(load(base_folder, kind), offset="weights")
+
+
+@pytest.mark.parametrize("kind", ["nf4", "int8"])
+def test_the_weight_scale_reads_quantised_weights(kind, base_folder):
+    ours, exact = (
+        oracle.factors(tiny.initialised(base, scale="weightS"))
+        for base in (load(base_folder, kind), dequantised(load(base_folder, kind)))
+    )
+    for name, (a, _) in ours.items():
+        assert a.norm() == pytest.approx(exact[name][0].norm(), rel=1e-3)
+
+
+def test_the_hook_and_dora_keep_the_quantised_layers(base_folder, batches):
+    base = load(base_folder, "nf4")
+    model = get_peft_model(base, loraga.prepare(base, batches, 4, lora_config=tiny.lora(use_dora=True)))
+    assert type(model.get_base_model().model.layers[0].mlp.up_proj).__name__ == "Linear4bit"
+    oracle.assert_close(tiny.logits(model), tiny.logits(load(base_folder, "nf4")))
+    oracle.assert_same_tensors(
+        model, tiny.initialised(load(base_folder, "nf4"), config=tiny.lora(use_dora=True)), 1e-6
+    )
