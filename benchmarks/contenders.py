@@ -43,8 +43,10 @@ def lora_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
     return lambda: train(get_peft_model(model, workload.lora()), batches)()
 
 
-def loraga_init(model: Any, batches: list[Batch], workload: Workload) -> Work:
-    return lambda: loraga.init(model, batches, len(batches), lora_config=workload.lora(), progress=False)
+def loraga_init(model: Any, batches: list[Batch], workload: Workload, **options: Any) -> Work:
+    return lambda: loraga.init(
+        model, batches, len(batches), lora_config=workload.lora(), progress=False, **options
+    )
 
 
 def peft_init(model: Any, batches: list[Batch], workload: Workload) -> Work:

@@ -14,7 +14,6 @@ MIB = 2**20
 
 
 def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
-    gc.collect()
     _wait_for(device)
     started = time.perf_counter()
     work()

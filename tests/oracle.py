@@ -91,6 +91,8 @@ def assert_close(first, second, tolerance=2e-5):
 def stock_load(base, folder):
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
+        # PEFT says these of the layers that a config targets, whatever the adapter.
+        warnings.filterwarnings("ignore", "Model has `tie_word_embeddings=True`|.*ConvNd layer with groups")
         return PeftModel.from_pretrained(base, folder).eval()
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel
+from peft import LoraConfig, LoraModel, PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -78,9 +78,30 @@ class PreparedConfig(WidenedConfig):
     def register_factory(self) -> None:
         peft_private.set_layer_factories(self, {nn.Module: _create_layer})
 
+    @property
+    def layer_replication(self) -> Any:
+        """PEFT reads this field before it touches any layer, so it is the place to refuse. On a layer
+        that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
+        if (tuner := calling_instance(LoraModel)) is not None:
+            first = next(iter(tuner.peft_config.values()))
+            if _cargo_of(first) is not _cargo_of(self):
+                raise LoraGAError(
+                    "A prepared config needs a model without adapters, and this one already has one. Call "
+                    "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
+                )
+        return vars(self)["layer_replication"]
+
+    @layer_replication.setter
+    def layer_replication(self, value: Any) -> None:
+        vars(self)["layer_replication"] = value
+
+
+def _cargo_of(config: LoraConfig) -> _Cargo | None:
+    return getattr(config.runtime_config, "loraga", None)
+
 
 def _create_layer(base_layer: nn.Module, adapter: str, *, config: Any, **kwargs: Any) -> nn.Module:
-    cargo = getattr(config.runtime_config, "loraga", None)
+    cargo = _cargo_of(config)
     if cargo is None or not same_size(resized(vars(config), 0.5), cargo.plan.record.trained):
         raise LoraGAError(
             "This config was rebuilt, or its rank or alpha changed, after loraga.prepare. Make changes in "

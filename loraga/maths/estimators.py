@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import Spectrum, orthonormal, svd, svd_of_product
+from loraga.maths.lowrank import Spectrum, nearly_orthonormal, svd, svd_of_product
 from loraga.maths.terms import Lookups, Term
 
 # While a new term is still a large share of the sum, one subspace iteration cannot follow it.
@@ -77,8 +77,8 @@ class Streaming(Estimator):
     @staticmethod
     def state_shapes(d_out: int, d_in: int, rank: int) -> list[tuple[int, int]]:
         # Columns beyond the 2r that are used let a direction grow before it enters the top 2r. From
-        # r=32 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
-        width = min(2 * rank + max(32, rank // 2), d_out, d_in)
+        # r=24 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
+        width = min(2 * rank + max(24, rank // 2), d_out, d_in)
         return [(d_out, width), (d_in, width)]
 
     def add(self, term: Term) -> None:
@@ -92,8 +92,8 @@ class Streaming(Estimator):
         # A token that is new to `z` has a zero row there, so only a second iteration sees it.
         twice = self.terms < TERMS_ITERATED_TWICE or isinstance(term, Lookups)
         for _ in range(2 if twice else 1):
-            v = orthonormal(z)
-            q = orthonormal(term.times(v).addmm_(old_q, old_z.T @ v))
+            v = nearly_orthonormal(z)
+            q = nearly_orthonormal(term.times(v).addmm_(old_q, old_z.T @ v))
             z = term.transposed_times(q).addmm_(old_z, old_q.T @ q)
         self.state[0].copy_(q)
         self.state[1].copy_(z)

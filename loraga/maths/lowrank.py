@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+# A bound on the trace of the inverse Gram matrix of the unit columns, by which rounding errors grow.
+MOST_ERROR_GROWTH = 1e3
+
 
 class Spectrum(NamedTuple):
     """`u · diag(s) · vᵀ`, with `u` [d_out, k], `s` [k] falling, and `v` [d_in, k]."""
@@ -20,6 +23,21 @@ class Spectrum(NamedTuple):
 def orthonormal(columns: Tensor) -> Tensor:
     """An orthonormal basis for [d, k] columns, k <= d. It stays orthonormal if they are dependent."""
     return torch.linalg.qr(columns).Q
+
+
+def nearly_orthonormal(columns: Tensor) -> Tensor:
+    """The same to about 1e-5, in half the time: a Cholesky QR, where the columns are independent enough.
+
+    Judging that would make an accelerator wait for the host, so there it is always a plain QR.
+    """
+    if columns.is_cpu:
+        gram = columns.T @ columns
+        triangle, failed = torch.linalg.cholesky_ex(gram, upper=True)
+        if not failed:
+            inverse = torch.linalg.solve_triangular(triangle, torch.eye(len(gram)).to(gram), upper=True)
+            if inverse.square().sum(1) @ gram.diagonal() < MOST_ERROR_GROWTH:
+                return columns @ inverse
+    return orthonormal(columns)
 
 
 def svd(matrix: Tensor) -> Spectrum:

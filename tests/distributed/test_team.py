@@ -150,7 +150,7 @@ def bytes_sent(iters):
 def test_only_thin_factors_travel_and_only_once():
     few, many = (sum(run_ranks(2, bytes_sent, iters)) for iters in (1, 6))
     all_reduce = 2 * 4096 * 4096 * 4
-    assert 4 * 2 * 4096 * 48 <= few < 0.05 * all_reduce
+    assert 4 * 2 * 4096 * 40 <= few < 0.05 * all_reduce
     assert many == pytest.approx(few, rel=0.02)
 
 

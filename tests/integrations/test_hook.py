@@ -54,5 +54,5 @@ def test_the_config_refuses_another_model_or_rank(batches):
 def test_the_config_on_a_model_that_already_has_an_adapter_is_not_silently_plain(batches):
     config = loraga.prepare(tiny.llama(), batches, 4, lora_config=tiny.lora())
     model = get_peft_model(tiny.llama(), tiny.lora())
-    with pytest.raises(loraga.LoraGAError, match="already has"):
+    with oracle.unchanged(model), pytest.raises(loraga.LoraGAError, match="already has"):
         model.add_adapter("second", config)

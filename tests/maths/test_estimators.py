@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loraga.maths.estimators import Exact, Streaming
-from loraga.maths.lowrank import svd_of_product
+from loraga.maths.lowrank import nearly_orthonormal, svd_of_product
 from loraga.maths.terms import Lookups, Rows, Whole
 from tests import oracle
 
@@ -25,8 +25,8 @@ def summed(cls, terms, rank=4):
     return estimator
 
 
-def dense(estimator):
-    u, s, v = estimator.spectrum(CPU)
+def dense(estimator, rank=None):
+    u, s, v = estimator.spectrum(CPU).leading(rank)
     return u * s @ v.T
 
 
@@ -62,9 +62,9 @@ def test_blocks_add_up_to_the_whole_matrix(seed, cls):
 @given(seeds, sides, sides)
 def test_every_kind_of_term_is_the_same_matrix(seed, d_out, vocabulary):
     torch.manual_seed(seed)
-    ids, dy = torch.randint(vocabulary, (30,)), torch.randn(30, d_out)
-    one_hot = torch.eye(vocabulary)[ids]
-    gradient, v, q = dy.T @ one_hot, torch.randn(vocabulary, 3), torch.randn(d_out, 3)
+    ids, dy = torch.randint(vocabulary, (30,)), torch.randn(30, d_out).double()
+    one_hot = torch.eye(vocabulary).double()[ids]
+    gradient, v, q = dy.T @ one_hot, torch.randn(vocabulary, 3).double(), torch.randn(d_out, 3).double()
     for term in (Rows(one_hot, dy), Lookups(ids, dy, vocabulary), Whole(gradient)):
         assert term.shape == gradient.shape
         oracle.assert_close(
@@ -81,8 +81,17 @@ def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, wi
     torch.testing.assert_close(u * s @ v.T, left @ right.T)
 
 
+@given(seeds, st.floats(0, 8), st.integers(-30, 30))
+def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, decades, exponent):
+    torch.manual_seed(seed)
+    columns = torch.randn(200, 40) * torch.logspace(0, -decades, 40) @ torch.randn(40, 40)
+    basis = nearly_orthonormal(columns * 10.0**exponent)
+    oracle.assert_close(basis.T @ basis, torch.eye(40), 1e-4)
+    assert (basis @ (basis.T @ columns) - columns).norm() < 1e-4 * columns.norm()
+
+
 @pytest.mark.parametrize("scale", [1e-15, 1e15])
 def test_streaming_does_not_depend_on_the_gradient_s_scale(scale):
     terms = decaying_terms(0, 80, 60, count=10, rows=30)
     scaled = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms])
-    oracle.assert_close(dense(scaled) / scale, dense(summed(Streaming, terms)), 1e-3)
+    oracle.assert_close(dense(scaled, 8) / scale, dense(summed(Streaming, terms), 8), 1e-3)

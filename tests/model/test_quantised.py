@@ -113,7 +113,7 @@ def test_the_weight_scale_reads_quantised_weights(kind, base_folder):
         for base in (load(base_folder, kind), dequantised(load(base_folder, kind)))
     )
     for name, (a, _) in ours.items():
-        assert a.norm() == pytest.approx(exact[name][0].norm(), rel=1e-3)
+        assert float(a.norm()) == pytest.approx(float(exact[name][0].norm()), rel=1e-3)
 
 
 def test_the_hook_and_dora_keep_the_quantised_layers(base_folder, batches):
