@@ -40,9 +40,8 @@ def count_traffic(workload: Workload) -> None:
     with counting_bytes() as sent:
         loraga_init(model, workload.batches()[dist.get_rank() :: 2], workload)()
     # In an all-reduce between two ranks, each sends the gradient's size.
-    print(
-        f"rank {dist.get_rank()} sends {sent.total / MIB:.1f} MiB, {sent.total / gradient:.2%} of an all-reduce"
-    )
+    share = sent.total / gradient
+    print(f"rank {dist.get_rank()} sends {sent.total / MIB:.1f} MiB, {share:.2%} of an all-reduce")
 
 
 def run_rank(rank: int, store: str, arguments: argparse.Namespace) -> None:

@@ -20,13 +20,14 @@ PROGRAMS = {
     "loraga": "import loraga; loraga.merge('base', 'run', 'loraga')",
     "peft": (
         "from peft import PeftModel; from transformers import AutoModelForCausalLM as Model;"
-        "PeftModel.from_pretrained(Model.from_pretrained('base'), 'run').merge_and_unload().save_pretrained('peft')"
+        "PeftModel.from_pretrained(Model.from_pretrained('base'), 'run')"
+        ".merge_and_unload().save_pretrained('peft')"
     ),
 }
 
 
 def peak_of(program: str, folder: Path) -> float:
-    report = "; from pathlib import Path; print(Path('/proc/self/status').read_text().split('VmHWM:')[1].split()[0])"
+    report = "; print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     done = subprocess.run(
         [sys.executable, "-c", program + report], cwd=folder, check=True, capture_output=True
     )

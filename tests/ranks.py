@@ -1,5 +1,6 @@
 """Running a function in real processes, joined by gloo on loopback."""
 
+import faulthandler
 import multiprocessing
 import os
 import socket
@@ -16,7 +17,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def run_ranks(size, function, *args, may_fail=False, timeout=240):
+def run_ranks(size, function, *args, may_fail=False, timeout=180):
     """Each rank's result. With `may_fail`, a rank that raised gives its traceback instead."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -24,7 +25,7 @@ def run_ranks(size, function, *args, may_fail=False, timeout=240):
     with tempfile.TemporaryDirectory() as name:
         files = [Path(name) / str(rank) for rank in range(size)]
         processes = [
-            _CONTEXT.Process(target=_rank, args=(rank, size, port, file, function, args))
+            _CONTEXT.Process(target=_rank, args=(rank, size, port, file, function, args, timeout))
             for rank, file in enumerate(files)
         ]
         for process in processes:
@@ -42,7 +43,8 @@ def run_ranks(size, function, *args, may_fail=False, timeout=240):
     return [result for _, result in outcomes]
 
 
-def _rank(rank, size, port, file, function, args):
+def _rank(rank, size, port, file, function, args, timeout):
+    faulthandler.dump_traceback_later(0.8 * timeout)  # shows where a rank hangs
     torch.set_num_threads(1)
     torch.manual_seed(1000 + rank)
     try:

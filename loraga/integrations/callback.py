@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -13,12 +14,13 @@ from transformers import Trainer, TrainerCallback
 from loraga import preflight
 from loraga.adapter import install
 from loraga.adapter.containers import split_of
+from loraga.adapter.guards import record_to_continue
 from loraga.adapter.offset import move_into_weights
 from loraga.api import init
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
 from loraga.gradient.batches import LossFn
-from loraga.integrations.caller import calling_instance
+from loraga.integrations.caller import calling_argument, calling_instance
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, find_peft_model, open_subject
 from loraga.settings import Settings
@@ -57,10 +59,8 @@ class LoraGACallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         subject = self._open(model)
         if install.is_attached(subject) and not any(split_of(target).pending for target in subject.targets):
-            if state.global_step > 0 and self._settings.offset == "weights":
-                preflight.check_offset(subject, self._settings)
-                for target in subject.targets:
-                    move_into_weights(target)
+            if state.global_step > 0:
+                self._continue(subject)
             return
         if state.global_step > 0:
             raise LoraGAError(
@@ -82,6 +82,15 @@ class LoraGACallback(TrainerCallback):
                 group=self._group,
                 **asdict(self._settings),
             )
+
+    def _continue(self, subject: Subject) -> None:
+        # DeepSpeed and FSDP load their own files, and never see the adapter's config or loraga.json.
+        if isinstance(folder := calling_argument("resume_from_checkpoint"), str | Path):
+            subject.config.record = record_to_continue(subject.config, Path(folder)) or subject.config.record
+        if self._settings.offset == "weights":
+            preflight.check_offset(subject, self._settings)
+            for target in subject.targets:
+                move_into_weights(target)
 
     def _open(self, model: Any) -> Subject:
         if find_peft_model(model) is None:

@@ -53,8 +53,9 @@ def directly(stage, cases, folder):
         return deepspeed.initialize(model=model, optimizer=optimizer, config=zero(stage))[0]
 
     def train(engine):
+        engine.train()
         for batch in data:
-            engine.backward(engine.train()(**batch).loss)
+            engine.backward(engine(**batch).loss)
             engine.step()
         return engine
 
@@ -99,7 +100,7 @@ def through_trainer(stage, offset, folder, checkpoint):
     trainer.train(resume_from_checkpoint=checkpoint)
     assert trainer.model_wrapped.zero_optimization_stage() == stage and dist.get_world_size() == 2
     trainer.save_model(out / "final")
-    return tiny.logits(trainer.model_wrapped.eval())
+    return tiny.logits(trainer.model_wrapped)
 
 
 @pytest.mark.parametrize(("stage", "offset"), [(2, "adapter"), (2, "weights"), (3, "adapter")])

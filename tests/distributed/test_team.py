@@ -85,26 +85,32 @@ def test_one_rank_fails_and_every_rank_ends_with_an_error(name, where, message):
         assert message in traceback
 
 
-def refusals():
-    rank, mesh, messages = dist.get_rank(), init_device_mesh("cpu", (2,)), {}
-    sharded_first = tiny.llama()
-    for block in sharded_first.model.layers:
+def sharded_first(axis):
+    """PEFT makes adapters of the shard's size if the mesh axis is called "tp", else of the full size."""
+    model, mesh = tiny.llama(), init_device_mesh("cpu", (2,), mesh_dim_names=(axis,))
+    for block in model.model.layers:
         plan = {"gate_proj": ColwiseParallel(), "up_proj": ColwiseParallel(), "down_proj": RowwiseParallel()}
         parallelize_module(block.mlp, mesh, plan)
+    return model
+
+
+def refusals():
+    rank, messages = dist.get_rank(), {}
     stage = get_peft_model(tiny.llama(), tiny.lora(target_modules=["q_proj"], layers_to_transform=[rank]))
     cases = {
         "Pipeline parallelism": (stage, {}),
         "different base weights": (tiny.llama(seed=rank), {}),
         "different options": (fresh(), {"gamma": 1 + rank}),
-        "before the adapter was added": (sharded_first, {}),
-        "different batches": (ENGINES["parallelize_module"].build(None), {}),
+        "before the adapter was added": (sharded_first("tp"), {}),
+        "add the adapter first": (sharded_first("other"), {"dataloader": DATA}),
+        "given different batches": (ENGINES["parallelize_module"].build(None), {}),
         "already distributed": (nn.parallel.DistributedDataParallel(tiny.llama()), {}),
         "group must hold them all": (shard(fresh()), {"group": dist.new_subgroups(1)[0]}),
     }
     for expected, (model, options) in cases.items():
         modules = [(type(module), sorted(vars(module))) for module in model.modules()]
         with pytest.raises(loraga.LoraGAError) as caught:
-            loraga.init(model, DATA[rank::2], 4, **options)
+            loraga.init(model, **{"dataloader": DATA[rank::2], "iters": 4} | options)
         assert [(type(module), sorted(vars(module))) for module in model.modules()] == modules
         messages[expected] = str(caught.value)
     return messages, oracle.saved_tensors(loraga.init(fresh(), DATA[rank::2], 4))
@@ -112,7 +118,7 @@ def refusals():
 
 def test_layouts_that_are_refused_on_every_rank_and_a_retry_that_works():
     for messages, tensors in run_ranks(2, refusals):
-        assert all(expected in message for expected, message in messages.items()), messages
+        assert [message for expected, message in messages.items() if expected not in message] == []
         assert oracle.worst_capture(tensors, tiny.llama(), DATA) >= 0.99
 
 

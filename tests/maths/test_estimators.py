@@ -90,7 +90,7 @@ def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, deca
     assert (basis @ (basis.T @ columns) - columns).norm() < 1e-4 * columns.norm()
 
 
-@pytest.mark.parametrize("scale", [1e-15, 1e15])
+@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
 def test_streaming_does_not_depend_on_the_gradient_s_scale(scale):
     terms = decaying_terms(0, 80, 60, count=10, rows=30)
     scaled = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms])

@@ -60,7 +60,7 @@ def stored(model):
     ("kind", "prepared"),
     [*((kind, p) for kind in ("nf4", "fp4", "int8") for p in (False, True)), ("torchao", False)],
 )
-def test_a_whole_run(kind, prepared, base_folder, batches, tmp_path):
+def test_a_whole_quantised_run(kind, prepared, base_folder, batches, tmp_path):
     def make():
         model = load(base_folder, kind)
         return prepare_model_for_kbit_training(model) if prepared else model

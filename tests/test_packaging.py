@@ -1,0 +1,52 @@
+"""The notebooks, and the package as users install it."""
+
+import os
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_and_plots(path, model_folder, monkeypatch):
+    monkeypatch.setenv("LORAGA_MODEL", str(model_folder))
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": path.parent}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
+    def run(*words):
+        done = subprocess.run(
+            list(map(str, words)), cwd=tmp_path, capture_output=True, text=True, env=environment
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    package = f"git+file://{ROOT}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # the wheel is built from the sdist
+        (package,) = tmp_path.glob("dist/*.whl")
+    venv.create(tmp_path / "env", with_pip=True)
+    run("env/bin/pip", "install", "--no-deps", package)
+    # Borrow the dependencies rather than install torch again. A path in a .pth file brings no editable install.
+    (packages,) = tmp_path.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+
+    assert str(packages) in run("env/bin/python", "-c", "import loraga; print(loraga.__file__)")
+    assert (packages / "loraga/py.typed").exists()
+    assert "reloaded by stock PEFT" in run("env/bin/loraga", "demo", "--model", model_folder, "--steps", 2)
+    run("env/bin/loraga", "init", ROOT / "configs/smollm2-cpu.yaml", f"model={model_folder}", "output=first")
+    assert "LoRA-GA, format 1" in run("env/bin/python", "-m", "loraga", "inspect", "first")
