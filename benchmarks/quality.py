@@ -21,8 +21,15 @@ def overlap(ours: Tensor, exact: Tensor) -> float:
 
 
 def exact_directions(gradient: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
-    return vh[:rank].T, u[:, rank : 2 * rank]
+    if min(gradient.shape) <= 2048:
+        u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
+        return vh[:rank].T, u[:, rank : 2 * rank]
+    # The same vectors from the smaller Gram matrix, which at this size saves minutes a layer.
+    flat = gradient if gradient.shape[0] <= gradient.shape[1] else gradient.T
+    short = torch.linalg.eigh(flat @ flat.T).eigenvectors.flip(1)[:, : 2 * rank]
+    long = torch.nn.functional.normalize(flat.T @ short, dim=0)
+    u, v = (short, long) if flat is gradient else (long, short)
+    return v[:, :rank], u[:, rank:]
 
 
 def compare(workload: Workload, counts: list[int]) -> None:

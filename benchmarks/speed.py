@@ -1,10 +1,15 @@
 """The time of an init beside its contenders, and of a training step afterwards.
 
 A shared machine's speed drifts by more than the differences that matter here. So the frozen passes and
-the LoRA steps take turns with the init batch by batch, from inside its loader, each on its own clock.
+the LoRA steps take turns with the init batch by batch, from inside its loader. Each runs in a process of its
+own, so that none profits from memory that another has already faulted in.
 """
 
-from collections.abc import Iterator
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from multiprocessing.connection import Connection
 from statistics import median
 
 from peft import get_peft_model
@@ -15,39 +20,65 @@ from benchmarks.meters import seconds
 from benchmarks.workloads import Batch, Workload
 
 
-def one_round(workload: Workload, batches: list[Batch], against: list[str]) -> dict[str, float]:
-    current, device = batches[:1], workload.device
-    times, steps = dict.fromkeys(against, 0.0), {}
-    if "frozen" in against:
-        steps["frozen"] = frozen_passes(workload.load(), current, workload)
-    if "lora" in against:
-        steps["lora"] = train(get_peft_model(workload.load(), workload.lora()), current)
-    for step in steps.values():
-        step()  # warm-up
-    rivals = 0.0
+def serve_steps(name: str, workload: Workload, pipe: Connection) -> None:
+    """Times a step on whichever batch is asked for."""
+    batches, model = workload.batches(), workload.load()
+    current = batches[:1]
+    if name == "frozen":
+        step = frozen_passes(model, current, workload)
+    else:
+        step = train(get_peft_model(model, workload.lora()), current)
+    while (number := pipe.recv()) is not None:
+        current[0] = batches[number]
+        pipe.send(seconds(step, workload.device))
+
+
+@contextmanager
+def rival(name: str, workload: Workload) -> Iterator[Callable[[int], float]]:
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("spawn").Process(target=serve_steps, args=(name, workload, theirs))
+    process.start()
+    theirs.close()
+
+    def step(number: int) -> float:
+        ours.send(number)
+        return ours.recv()
+
+    try:
+        step(0)  # warm-up
+        yield step
+    finally:
+        ours.send(None)
+        process.join()
+
+
+def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]], peft: bool) -> dict[str, float]:
+    batches, times = workload.batches(), dict.fromkeys([*rivals, "loraga"], 0.0)
 
     def take_turns() -> Iterator[Batch]:
-        nonlocal rivals
-        for batch in batches:
-            current[0] = batch
-            for name, step in steps.items():
-                taken = seconds(step, device)
-                times[name], rivals = times[name] + taken, rivals + taken
+        for number, batch in enumerate(batches):
+            for name, step in rivals.items():
+                taken = step(number)
+                times[name] += taken
+                times["loraga"] -= taken
             yield batch
 
-    model = workload.load()  # wrapping it counts toward the init, as it does for PEFT's
+    # Wrapping the model counts toward the init, as it does for PEFT's.
     options = {"lora_config": workload.lora(), "progress": False}
-    times["loraga"] = (
-        seconds(lambda: loraga.init(model, take_turns(), len(batches), **options), device) - rivals
+    taken = seconds(
+        partial(loraga.init, workload.load(), take_turns(), len(batches), **options), workload.device
     )
-    if "peft" in against:
-        times["peft"] = seconds(peft_init(workload.load(), batches, workload), device)
+    times["loraga"] += taken
+    if peft:
+        times["peft"] = seconds(peft_init(workload.load(), batches, workload), workload.device)
     return times
 
 
 def time_inits(workload: Workload, rounds: int, against: list[str]) -> None:
-    batches = workload.batches()
-    results = [one_round(workload, batches, against) for _ in range(rounds)]
+    frozen_passes(workload.load(), workload.batches()[:1], workload)()  # warm-up
+    with ExitStack() as stack:
+        rivals = {name: stack.enter_context(rival(name, workload)) for name in against if name != "peft"}
+        results = [one_round(workload, rivals, "peft" in against) for _ in range(rounds)]
     print(f"loraga  {median(times['loraga'] for times in results):7.1f} s")
     for name in against:
         ratios = [times["loraga"] / times[name] for times in results]

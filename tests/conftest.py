@@ -1,6 +1,6 @@
 import os
 
-os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.update(TOKENIZERS_PARALLELISM="false", HF_HUB_DISABLE_TELEMETRY="1", HF_UPDATE_DOWNLOAD_COUNTS="0")
 
 import pytest
 import torch

@@ -41,7 +41,7 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
         (package,) = tmp_path.glob("dist/*.whl")
     venv.create(tmp_path / "env", with_pip=True)
     run("env/bin/pip", "install", "--no-deps", package)
-    # Borrow the dependencies rather than install torch again. A path in a .pth file brings no editable install.
+    # Borrow the dependencies, so as not to install torch again. The editable install does not come along.
     (packages,) = tmp_path.glob("env/lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
 

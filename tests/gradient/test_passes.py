@@ -1,6 +1,7 @@
 """How batches are read and run: none of it may change the result."""
 
 import itertools
+import time
 import weakref
 
 import pytest
@@ -134,3 +135,13 @@ def test_old_gradients_batch_norm_and_the_random_state_are_neither_used_nor_chan
     norm = model.get_base_model()[1]
     assert not norm.training and norm.num_batches_tracked == 0 and not norm.running_mean.any()
     oracle.assert_same_tensors(model, loraga.init(clean, data, 3, loss_fn=loss_fn))
+
+
+@pytest.mark.parametrize("progress", [True, False])
+def test_long_work_shows_a_progress_bar(progress, batches, capsys):
+    def slow():
+        time.sleep(2.1)
+        yield from batches
+
+    loraga.init(tiny.llama(), slow(), 4, progress=progress)
+    assert ("LoRA-GA gradient" in capsys.readouterr().err) == progress

@@ -1,9 +1,12 @@
 """Whole models of other shapes, through the whole life of a run."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
 import transformers as hf
+from accelerate import dispatch_model
 from peft import get_peft_model
 from PIL import Image
 from torch import nn
@@ -50,6 +53,17 @@ def test_modules_to_save(tied, batches, tmp_path):
     check_life(lambda: tiny.llama(tie_word_embeddings=tied), config, batches, tmp_path)
 
 
+@pytest.mark.parametrize("offset", ["adapter", "weights"])
+def test_the_hooks_of_a_device_map(offset, batches):
+    places = dict.fromkeys(
+        ["model.embed_tokens", "model.layers.0", "model.layers.1", "model.norm", "lm_head"], "cpu"
+    )
+    model = tiny.initialised(dispatch_model(tiny.llama(), places, force_hooks=True), offset=offset)
+    oracle.assert_same_tensors(
+        tiny.train(model, batches), tiny.train(tiny.initialised(offset=offset), batches)
+    )
+
+
 def qwen_vl():
     rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e4}
     vision = {"depth": 2, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": 64}
@@ -63,18 +77,34 @@ def qwen_vl():
     return tiny.built(hf.Qwen2_5_VLForConditionalGeneration, config)
 
 
-def test_qwen_2_5_vl(tmp_path):
+def pictures(sides):
     torch.manual_seed(0)
-    data = []
-    for batch, side in zip(tiny.batches(3, rows=1, length=32), (4, 8, 6), strict=True):
+    for batch, side in zip(tiny.batches(len(sides), rows=1, length=32), sides, strict=True):
         ids = batch["input_ids"].clone()
         ids[:, 0], ids[:, 1 : 1 + side**2 // 4] = IMAGE - 2, IMAGE
         picture = {
             "pixel_values": torch.randn(side**2, 24),
             "image_grid_thw": torch.tensor([[1, side, side]]),
         }
-        data.append({**batch, **picture, "input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int()})
-    model = check_life(qwen_vl, tiny.lora(), data, tmp_path)
+        yield {**batch, **picture, "input_ids": ids, "mm_token_type_ids": (ids == IMAGE).int()}
+
+
+def test_memory_does_not_grow_with_batches_of_varying_size():
+    alive = []
+
+    def loader():
+        for number, batch in enumerate(pictures([4, 8, 6, 10] * 3)):
+            if number % 4 == 3:
+                gc.collect()
+                alive.append(sum(each.numel() for each in gc.get_objects() if type(each) is torch.Tensor))
+            yield batch
+
+    loraga.init(qwen_vl(), loader(), 12, lora_config=tiny.lora())
+    assert alive[0] == alive[1] == alive[2]
+
+
+def test_qwen_2_5_vl(tmp_path):
+    model = check_life(qwen_vl, tiny.lora(), list(pictures([4, 8, 6])), tmp_path)
     assert {layer.init for layer in loraga.report(model).layers if "visual" in layer.name} == {"lora-ga"}
 
 
