@@ -23,6 +23,11 @@ def check_fresh(subject: Subject) -> None:
     refusals.check_layers(subject.targets)
     refusals.check_base_is_original(subject.peft_model)
     for target in subject.targets:
+        if install.is_attached(subject) and subject.adapter not in splits_of(target.layer):
+            raise LoraGAError(
+                "This config comes from an initialised model, so its rank is doubled. Pass the LoraConfig "
+                "that you first made."
+            )
         for adapter, split in splits_of(target.layer).items():
             if adapter == subject.adapter and not split.pending:
                 raise LoraGAError(

@@ -37,7 +37,7 @@ def resume(
         offset: by default the run's own mode, or "adapter" where this base model cannot take that.
         adapter_name: the adapter to read from a folder that holds several, and its name on the model.
     """
-    checkpoint = Checkpoint.find(path, adapter_name)
+    checkpoint = Checkpoint.find(path, adapter_name, latest=True)
     if offset is not None:
         Settings(offset=offset)
     with restored_on_error(strip_wrappers(base_model)):

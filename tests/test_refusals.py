@@ -69,6 +69,10 @@ def test_trained_weights_are_never_overwritten(batches):
     refused(beside_olora, "changed the base weights", adapter_name="ours")
 
 
+def test_an_initialised_model_s_config_is_not_reused():
+    refused(tiny.llama(), "rank is doubled", lora_config=tiny.initialised().peft_config["default"])
+
+
 def test_other_adapters_and_variants():
     refused(get_peft_model(tiny.llama(), IA3Config()), "needs a LoraConfig")
     refused(tiny.llama(), "alora", lora_config=tiny.lora(alora_invocation_tokens=[3], task_type="CAUSAL_LM"))

@@ -15,8 +15,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from loraga.distributed.sharding import is_partitioned, sharded_like
-from loraga.errors import LoraGAError
+from loraga.distributed.sharding import has_master_copy, is_partitioned, sharded_like
+from loraga.errors import LoraGAError, warn
 from loraga.maths.halves import SIDES, Layout, Side
 from loraga.model.targets import Kind, Target
 
@@ -28,6 +28,22 @@ class Split:
     layout: Layout
     pending: bool = True  # neither estimated nor loaded yet; the frozen half is still zero
     in_weights: float = 0.0  # the multiple of B0·A0 that has been subtracted from the base weight
+    warned: bool = False  # of training in half precision
+
+    def check_initialised(self) -> None:
+        if self.pending:
+            raise LoraGAError(
+                "This adapter is still waiting for its LoRA-GA init. Train it with the Trainer that has "
+                "the LoraGACallback, or call loraga.init."
+            )
+
+
+def check_halves_match(trained: Tensor, frozen: Tensor) -> None:
+    if trained.shape != frozen.shape and not is_partitioned(trained):
+        raise LoraGAError(
+            f"A LoRA-GA factor of shape {tuple(frozen.shape)} was replaced by one of {tuple(trained.shape)}, "
+            "as hotswapping does. To hotswap, load the saved adapter with PeftModel.from_pretrained."
+        )
 
 
 def frozen_name(adapter: str) -> str:
@@ -76,11 +92,9 @@ class JoinedFactor:
     def __call__(self, x: Tensor) -> Tensor:
         """Computes with the difference form, which is exactly zero at step 0 and loses nothing in bf16."""
         module, layout, weight = self._module, self._split.layout, self._module.weight
-        if self._split.pending and weight.requires_grad and torch.is_grad_enabled():
-            raise LoraGAError(
-                "This adapter is still waiting for its LoRA-GA init. Train it with the Trainer that has "
-                "the LoraGACallback, or call loraga.init."
-            )
+        check_halves_match(weight, self._frozen)
+        if weight.requires_grad and torch.is_grad_enabled():
+            self._check_can_train()
         if self._split.in_weights:
             return module(x)
         if not (module._forward_hooks or module._forward_pre_hooks or isinstance(weight, DTensor)):
@@ -103,6 +117,18 @@ class JoinedFactor:
         if module.bias is not None:
             tensors["bias"] = torch.zeros_like(module.bias)
         return torch.func.functional_call(module, tensors, (x,))
+
+    def _check_can_train(self) -> None:
+        self._split.check_initialised()
+        if self._module.weight.element_size() > 2 or self._split.warned or torch.compiler.is_compiling():
+            return
+        self._split.warned = True
+        if not has_master_copy(self._module):
+            warn(
+                f"The adapter trains in {self._module.weight.dtype}, where most updates to LoRA-GA's large "
+                "factors round away. Keep it in fp32. TRL casts it on quantised models: give the trainer "
+                "a loraga.LoraGACallback(), which casts it back."
+            )
 
     def _apply(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         if isinstance(self._module, nn.Linear):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 
 from loraga.adapter import state
 from loraga.adapter.containers import splits_of
@@ -51,17 +52,20 @@ def _load_adapter(peft_model: Any, model_id: Any, adapter_name: str, *args: Any,
 
 def _save_pretrained(peft_model: Any, *args: Any, **kwargs: Any) -> None:
     """Under ZeRO-3 a state dict is either empty or, from Trainer, built without our hooks."""
+    layers = {path: m for path, m in peft_model.named_modules() if isinstance(m, LoraLayer) and splits_of(m)}
+    for layer in layers.values():
+        for split in splits_of(layer).values():
+            split.check_initialised()
     save = partial(type(peft_model).save_pretrained, peft_model, *args)
     if kwargs.get("state_dict") is None:
         parameters = adapter_parameters(peft_model)
-        # Trainer and accelerate gather the state on rank 0, and pass None on the other ranks.
+        # accelerate's get_state_dict gathers the state on rank 0, and returns None on the other ranks.
         if "state_dict" in kwargs and any(map(is_zero3, parameters)) and torch.distributed.get_rank() > 0:
             return
         with gathered(parameters):
             save(**kwargs)
         return
     joined = dict(kwargs["state_dict"])
-    for path, layer in peft_model.named_modules():
-        if hasattr(layer, "lora_embedding_A") and splits_of(layer):
-            state.join_on_save(layer, joined, f"{path}.")
+    for path, layer in layers.items():
+        state.join_on_save(layer, joined, f"{path}.")
     save(**{**kwargs, "state_dict": joined})

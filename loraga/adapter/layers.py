@@ -58,6 +58,16 @@ def _write_shard(parameter: nn.Parameter, values: Tensor | None) -> None:
         local(parameter).copy_(torch.zeros(()) if values is None else values)
 
 
+def widen_to_fp32(target: Target) -> None:
+    """Undo a cast of the trained half. The frozen half is rounded as it was, so that they still cancel."""
+    if split_of(target).in_weights:
+        return  # the weights hold the unrounded product
+    for side in SIDES:
+        parameter, frozen = target.parameter(side), frozen_half(target, side)
+        if parameter.element_size() == 2:
+            frozen.data, parameter.data = frozen.to(parameter.dtype).float(), parameter.data.float()
+
+
 def create_in_fp32(target: Target, start: Start) -> None:
     """For a layer that PEFT is still building. It has the base's dtype now and is cast to fp32 later,
     which would round the factors on the way."""

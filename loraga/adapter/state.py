@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from loraga.adapter import offset
-from loraga.adapter.containers import frozen_half, frozen_name, split_of, splits_of
+from loraga.adapter.containers import check_halves_match, frozen_half, frozen_name, split_of, splits_of
 from loraga.distributed.sharding import sharded_like, whole
 from loraga.errors import LoraGAError
 from loraga.maths.halves import SIDES, Side
@@ -36,6 +36,7 @@ def join_on_save(layer: Any, state: StateDict, prefix: str, _: Any = None) -> No
             if frozen_key not in state or key not in state or state[key].numel() == 0:
                 continue
             trained, frozen = whole(state[key].detach()), state.pop(frozen_key)
+            check_halves_match(trained, frozen)
             # On the host, so that saving needs no device memory.
             place = "meta" if trained.is_meta else "cpu"
             state[key] = target.layout.saved_form(side, trained.to(place), frozen.to(place).to(trained.dtype))
@@ -68,7 +69,8 @@ def checked_halves(target: Target, saved: dict[Side, Any]) -> dict[Side, tuple[T
         if found != expected:
             raise LoraGAError(
                 f"The checkpoint does not fit {target.name}: its lora_{side} has shape {found}, not "
-                f"{expected}. It is a plain LoRA, or has another rank or base model."
+                f"{expected}. It is a plain LoRA, has another rank or base model, or lacks the frozen half: "
+                "take the tensors from state_dict() or get_peft_model_state_dict, not named_parameters()."
             )
         halves[side] = target.layout.split_saved(side, whole(saved[side]))
     if not target.layout.is_frozen_half(halves["A"][1], halves["B"][1]):

@@ -78,7 +78,16 @@ def export(
         if (bias := f"{KEY_PREFIX}{pair.path}.lora_B.bias") in tensors:
             tensors[bias] = tensors[bias] * update.scaling
 
-    sizes = {"r": rank, "lora_alpha": rank, "use_rslora": False, "rank_pattern": {}, "alpha_pattern": {}}
+    # Unless a pattern says otherwise, PEFT may double the rank of a fused gate and up projection on loading.
+    fused = source.record.fused.values() if source.record else []
+    pinned = {layer["parameter"].rpartition(".")[2]: rank for layer in fused}
+    sizes = {
+        "r": rank,
+        "lora_alpha": rank,
+        "use_rslora": False,
+        "rank_pattern": pinned,
+        "alpha_pattern": pinned,
+    }
     no_init: dict[str, Any] = {
         key: None for key in ("lora_ga_config", "corda_config", "astra_config") if key in source.config
     }

@@ -1,5 +1,6 @@
 """Finding a saved adapter, and reading what it holds without loading it."""
 
+import filecmp
 import math
 import re
 from dataclasses import dataclass
@@ -11,10 +12,11 @@ from typing import Any
 from loraga.checkpoint.locations import local_folder
 from loraga.checkpoint.record import RECORD_FILE, UNSUPPORTED_VARIANTS, Record, read_json, resized, same_size
 from loraga.checkpoint.tensorfile import Entry, read_entries
-from loraga.errors import LoraGAError, listed, warn
+from loraga.errors import LoraGAError, listed, suggest, warn
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+TRAINER_STATE = "trainer_state.json"
 KEY_PREFIX = "base_model.model."
 _FACTOR_KEY = re.compile(r"(?P<path>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
 
@@ -40,8 +42,12 @@ class Checkpoint:
     entries: dict[str, Entry]
 
     @classmethod
-    def find(cls, source: str | Path, adapter: str | None = None) -> "Checkpoint":
-        """From a checkpoint folder, a Trainer output folder or a Hub id."""
+    def find(cls, source: str | Path, adapter: str | None = None, *, latest: bool = False) -> "Checkpoint":
+        """From a checkpoint folder, a Trainer output folder or a Hub id.
+
+        A Trainer folder may hold a final save too. That is taken, as PEFT takes it, unless `latest` is set
+        and a checkpoint was written after it.
+        """
         patterns = [f"*{name}" for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE)]
         root = local_folder(source, [*patterns, "*token*", "*.jinja"], ignored=["*checkpoint*/*"])
         newest = cls._newest_step(root, adapter)
@@ -51,25 +57,34 @@ class Checkpoint:
             if newest is None:
                 raise
             return newest
-        # A Trainer folder may hold a final save too, from this run or from before it was continued.
-        return newest if newest and newest.weights.stat().st_mtime > own.weights.stat().st_mtime else own
+        if newest is None or _written(newest.weights) <= _written(own.weights):
+            return own
+        chosen = newest if latest else own
+        if not filecmp.cmp(own.weights, newest.weights, shallow=False):
+            warn(f"{root} holds an adapter, and a later one in {newest.folder}. Using {chosen.folder}.")
+        return chosen
 
     @classmethod
     def _newest_step(cls, root: Path, adapter: str | None) -> "Checkpoint | None":
         steps = [
             path for path in root.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()
         ]
-        for step in sorted(steps, key=lambda path: int(path.name.partition("-")[2]), reverse=True):
+        steps.sort(key=lambda path: int(path.name.partition("-")[2]), reverse=True)
+        for number, step in enumerate(steps):
             try:
-                read_json(step / "trainer_state.json")  # Trainer writes it last
+                read_json(step / TRAINER_STATE)  # Trainer writes it last
             except LoraGAError:
-                warn(f"Skipping {step}, which is incomplete: it has no readable trainer_state.json.")
+                warn(f"Skipping {step}, which is incomplete: it has no readable {TRAINER_STATE}.")
                 continue
             try:
                 read_entries(_adapter_folder(step, adapter) / WEIGHTS_FILE)
             except LoraGAError as error:
                 warn(f"Skipping {step}, which is incomplete: {error}")
                 continue
+            for lower in steps[number + 1 :]:
+                if _written(lower / TRAINER_STATE) > _written(step / TRAINER_STATE):
+                    warn(f"Using {step}, but {lower} was written later. Pass the one that you mean.")
+                    break
             return cls._open(step, adapter)
         return None
 
@@ -150,20 +165,29 @@ def check_same_size(saved: dict[str, Any], live: dict[str, Any], folder: Path) -
         )
 
 
+def _written(path: Path) -> float:
+    return path.stat().st_mtime if path.exists() else 0
+
+
 def _has_sizes(config: dict[str, Any]) -> bool:
     return isinstance(config.get("r"), int) and config["r"] > 0 and isinstance(config.get("lora_alpha"), Real)
 
 
 def _adapter_folder(root: Path, adapter: str | None) -> Path:
     """PEFT saves the adapter called "default" in the folder itself, and any other in a subfolder."""
-    if adapter is not None and (root / adapter / CONFIG_FILE).exists():
-        return root / adapter
+    found = {path.parent.name: path.parent for path in sorted(root.glob(f"*/{CONFIG_FILE}"))}
+    found = {name: path for name, path in found.items() if not name.startswith(("checkpoint-", "."))}
     if (root / CONFIG_FILE).exists():
-        return root
-    named = sorted(path.parent for path in root.glob(f"*/{CONFIG_FILE}"))
-    named = [path for path in named if not path.name.startswith(("checkpoint-", "."))]
-    if len(named) == 1:
-        return named[0]
-    if named:
-        raise LoraGAError(f"{root} holds several adapters: {listed(path.name for path in named)}. Pass one.")
-    raise LoraGAError(f"{root} has no {CONFIG_FILE} and no complete checkpoint-N folder.")
+        found["default"] = root
+    if not found:
+        raise LoraGAError(f"{root} has no {CONFIG_FILE} and no complete checkpoint-N folder.")
+    if len(found) == 1:
+        return found.popitem()[1]  # under whatever name it is to have
+    if (name := adapter or "default") not in found:
+        problem = (
+            f"none is called {adapter!r}: {suggest(adapter, found)}"
+            if adapter
+            else f"pass one: {listed(found)}."
+        )
+        raise LoraGAError(f"{root} holds several adapters; {problem}")
+    return found[name]

@@ -37,12 +37,14 @@ class MergePlan:
         self._check_base()
         tied: list[list[str]] = self._skeleton.tied_groups() if self._skeleton else []
         filled_in = [key for group in tied for key in self._give_each_its_own(group)]
-        for key, entry in self._saved.items():
-            self._replace(key, entry, tied)
+        for key in sorted(self._saved, key=self._trained_alone):
+            self._replace(key, self._saved[key], tied)
         for pair in adapter.pairs:
             self._add(pair)
         self._check_nothing_is_left()
         self._settle_ties(tied, filled_in)
+        if self._skeleton and self.config and self.config != files.config:
+            self._check_new_model_is_whole(self._skeleton.rebuilt(self.config), self.config)
 
     def _choose_naming(self) -> None:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
@@ -103,12 +105,18 @@ class MergePlan:
         self._pieces[key] = [Piece(replace(source, key=key))]
         self.outputs[key] = Output(key, like.file.name, source, like)
 
+    def _trained_alone(self, saved_key: str) -> bool:
+        """A module in `modules_to_save` is a copy. Any other saved weight is the tied tensor itself."""
+        names = self._adapter.config.get("modules_to_save") or []
+        return ".base_layer." not in saved_key and any(f"{name}." in saved_key for name in names)
+
     def _replace(self, saved_key: str, entry: Entry, tied: list[list[str]]) -> None:
         key = _unwrapped(saved_key)
         if self._skeleton and self.config and key in self._skeleton.tensors:
             self._follow_new_shape(key, entry, self._skeleton, self.config)
-        # A saved module is a copy that trained alone. A layer's own base weight is the tied tensor itself.
-        sharers = next((group for group in tied if key in group and key != saved_key), [key])
+        sharers = next(
+            (group for group in tied if key in group and not self._trained_alone(saved_key)), [key]
+        )
         for sharer in sharers:
             (piece, *rest) = self._require(sharer)
             if rest or (piece.entry.shape != entry.shape and not self._skeleton):
@@ -186,7 +194,9 @@ class MergePlan:
         if parted and self._skeleton and self.config:
             for section in (self.config, self.config.get("text_config", {})):
                 section["tie_word_embeddings"] = False
-            tied = type(self._skeleton)(self._skeleton.class_name, self.config).tied_groups()
+            # In the T5 family that flag also switches a scaling of the outputs, so it must stay as it is.
+            if not self._skeleton.model.config.is_encoder_decoder:
+                tied = self._skeleton.rebuilt(self.config).tied_groups()
             if stuck := [group for group in tied if not self._still_equal(group)]:
                 raise LoraGAError(
                     f"The adapter changes {' and '.join(stuck[0])} differently, and this architecture always "
@@ -195,6 +205,18 @@ class MergePlan:
         for key in filled_in:
             if any(key in group for group in tied):
                 del self.outputs[key]
+
+    def _check_new_model_is_whole(self, skeleton: "Skeleton", config: dict[str, Any]) -> None:
+        """`from_pretrained` would fill a gap with random values."""
+        new_class = config.get("architectures") != (self._files.config or {}).get("architectures")
+        for key, tensor in skeleton.tensors.items():
+            pieces = self._pieces.get(key, [])
+            output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
+            if (new_class and not pieces) or (output and output.source.shape != tuple(tensor.shape)):
+                raise LoraGAError(
+                    f"The merged model needs {key} of shape {tuple(tensor.shape)}, which neither the base "
+                    "nor the adapter has. Save the base model as the run built it, and merge into that."
+                )
 
     def _still_equal(self, group: list[str]) -> bool:
         outputs = [self.outputs[self._pieces[key][0].entry.key] for key in group if key in self._pieces]

@@ -10,7 +10,7 @@ from loraga.checkpoint.locations import check_vacant, new_folder
 from loraga.checkpoint.mergeplan import MergePlan
 from loraga.checkpoint.modelfiles import COMPANION_SUFFIXES, INDEX_FILE, MODEL_CONFIG, SINGLE_FILE, ModelFiles
 from loraga.checkpoint.outputs import Output
-from loraga.checkpoint.record import RECORD_FILE, offsets_the_base
+from loraga.checkpoint.record import RECORD_FILE, offsets_the_base, read_json
 from loraga.checkpoint.tensorfile import write_header
 from loraga.errors import LoraGAError
 
@@ -54,7 +54,27 @@ def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
                 shutil.copyfile(path, folder / path.name)
         if plan.config != files.config:
             (folder / MODEL_CONFIG).write_text(json.dumps(plan.config, indent=2), encoding="utf-8")
+        _stop_at_the_run_s_end_token(adapter.folder, folder)
     return out
+
+
+def _stop_at_the_run_s_end_token(run: Path, merged: Path) -> None:
+    """Chat fine-tunes often change the end token, and the base's generation config would run past it."""
+    files = run / "tokenizer_config.json", run / "tokenizer.json", merged / "generation_config.json"
+    if not all(map(Path.is_file, files)):
+        return
+    settings, tokenizer, generation = map(read_json, files)
+    known = generation.get("eos_token_id")
+    known = known if isinstance(known, list) else [] if known is None else [known]
+    ends = [
+        token["id"]
+        for token in tokenizer.get("added_tokens", [])
+        if token["content"] == settings.get("eos_token")
+    ]
+    if ends and ends[0] not in known:
+        files[2].write_text(
+            json.dumps(generation | {"eos_token_id": ends + known}, indent=2), encoding="utf-8"
+        )
 
 
 def _write_weights(outputs: list[Output], folder: Path) -> None:

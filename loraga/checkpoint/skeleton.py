@@ -61,6 +61,9 @@ class Skeleton:
             "trained on; one with its own code may need PEFT's merge_and_unload."
         )
 
+    def rebuilt(self, config: dict[str, Any]) -> "Skeleton":
+        return Skeleton(self.class_name, config)
+
     def pieces(self, files: ModelFiles) -> dict[str, list[Piece]]:
         """The stored tensors behind each of the model's. Those that loading reshapes are left out."""
         transforms = get_model_conversion_mapping(self.model)

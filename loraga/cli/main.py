@@ -1,6 +1,7 @@
 """Parsing the command line. Each command imports what it needs, so `--help` answers without torch."""
 
 import argparse
+import io
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,6 +20,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and (arguments.run is not _init or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = getattr(arguments, "overrides", []) + rest  # argparse stops collecting at a flag
+    if isinstance(
+        sys.stdout, io.TextIOWrapper
+    ):  # the terminal's encoding may lack some of the data's letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:

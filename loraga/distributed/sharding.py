@@ -19,6 +19,13 @@ def is_partitioned(parameter: Tensor) -> bool:
     return is_zero3(parameter) and parameter.numel() == 0
 
 
+def has_master_copy(module: nn.Module) -> bool:
+    """Whether an engine may keep the module's weight in fp32 elsewhere, whatever its dtype here."""
+    return hasattr(module, "_is_fsdp_managed_module") or any(
+        hasattr(module.weight, name) for name in ("ds_id", "_hp_mapping")
+    )
+
+
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
 

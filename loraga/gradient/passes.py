@@ -55,7 +55,7 @@ class Passes:
                 if not any(self._in_step.share(fetched is not _END)):
                     return
                 if fetched is not _END:
-                    batch = moved(fetched, self._device)
+                    batch = fetched
                 elif batch is _END:
                     raise LoraGAError("This rank's dataloader is empty. A sharded model needs data on all.")
                 # A rank that has run out repeats its last batch, uncounted, to serve the collectives.
@@ -85,7 +85,8 @@ class Passes:
 
     def _forward(self, batch: Any) -> Tensor:
         self._taps.freeze()
-        return checked_loss(self._loss_fn(self._model, batch))
+        # Each pass gets a mapping of its own, since a loss_fn may pop its labels.
+        return checked_loss(self._loss_fn(self._model, moved(batch, self._device)))
 
     def _backward(self, loss: Tensor) -> None:
         self._taps.freeze()

@@ -12,21 +12,22 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from loraga import preflight
-from loraga.adapter import install
+from loraga.adapter import install, layers
 from loraga.adapter.containers import split_of
 from loraga.adapter.guards import record_to_continue
 from loraga.adapter.offset import move_into_weights
 from loraga.api import init
+from loraga.distributed.sharding import fsdp_modules
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.gradient.batches import LossFn
+from loraga.gradient.batches import IGNORED_LABEL, LossFn
 from loraga.integrations.caller import calling_argument, calling_instance
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, find_peft_model, open_subject
 from loraga.settings import Settings
 
 # What TRL's `compute_loss` accumulates for the logs.
-_TRAINER_TALLIES = ("_metrics", "_total_train_tokens")
+_TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
 
 
 class LoraGACallback(TrainerCallback):
@@ -55,6 +56,10 @@ class LoraGACallback(TrainerCallback):
                 preflight.check_fresh(subject)
                 preflight.check_offset(subject, self._settings)
                 install.attach(subject, preflight.new_record(subject, self._settings, Team()))
+        engine = getattr(args, "deepspeed_plugin", None) or args.fsdp or fsdp_modules(model)
+        if not engine:  # an engine keeps fp32 copies of its own
+            for target in subject.targets:
+                layers.widen_to_fp32(target)  # TRL casts a quantised model's adapter to bf16
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         subject = self._open(model)
@@ -73,7 +78,7 @@ class LoraGACallback(TrainerCallback):
             raise LoraGAError(
                 "LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init."
             )
-        with _tallies_kept(trainer):
+        with _outside_training(trainer):
             init(
                 model,
                 trainer.get_train_dataloader(),
@@ -102,16 +107,21 @@ class LoraGACallback(TrainerCallback):
 
 
 def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:
+    batch, count = trainer._prepare_inputs(batch), {}
+    if trainer.compute_loss_func is not None and "labels" in batch:  # such a function divides by it
+        count["num_items_in_batch"] = (batch["labels"] != IGNORED_LABEL).sum()
     with trainer.compute_loss_context_manager():
-        return trainer.compute_loss(model, trainer._prepare_inputs(batch))
+        return trainer.compute_loss(model, batch, **count)
 
 
 @contextmanager
-def _tallies_kept(trainer: Any) -> Iterator[None]:
-    tallies = {
-        name: copy.deepcopy(getattr(trainer, name)) for name in _TRAINER_TALLIES if hasattr(trainer, name)
-    }
+def _outside_training(trainer: Any) -> Iterator[None]:
+    """Let the trainer compute losses before its loop has started, and then forget that it did."""
+    before, tokens_seen = dict(vars(trainer)), trainer.state.num_input_tokens_seen
+    before |= {name: copy.deepcopy(before[name]) for name in _TRAINER_TALLIES if name in before}
+    trainer.current_gradient_accumulation_steps = 1
     try:
         yield
     finally:
-        vars(trainer).update(tallies)
+        vars(trainer).update(before)
+        trainer.state.num_input_tokens_seen = tokens_seen

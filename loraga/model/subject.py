@@ -18,6 +18,7 @@ from loraga.settings import PAPER_LORA
 
 # Wrappers that keep the model in `.module`. Their own forward would start a gradient reduction.
 _ENGINES = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
+_HEADS = {"classification_head", "classifier", "pooler", "pre_classifier", "qa_outputs", "score"}
 
 
 @dataclass
@@ -99,7 +100,7 @@ def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = LoraConfig(**PAPER_LORA)
+        lora_config = LoraConfig(**PAPER_LORA, modules_to_save=_new_head(base))
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]
@@ -118,3 +119,10 @@ def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel
         for parameter in trainable:
             parameter.requires_grad = id(parameter) not in originals
     return peft_model
+
+
+def _new_head(base: nn.Module) -> list[str] | None:
+    """A task head starts random on each load, so an adapter that left it out could never be reloaded."""
+    if not type(base).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice")):
+        return None
+    return sorted({name.rpartition(".")[2] for name, _ in base.named_modules()} & _HEADS) or None

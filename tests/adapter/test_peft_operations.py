@@ -6,7 +6,9 @@ import pickle
 import pytest
 import torch
 from peft import get_peft_model
+from peft.helpers import rescale_adapter_scale
 from peft.optimizers import create_loraplus_optimizer
+from peft.utils.hotswap import hotswap_adapter
 
 import loraga
 from tests import oracle, tiny
@@ -69,8 +71,6 @@ def weighted(model, other):
 
 
 def rescaled(model, _):
-    from peft.helpers import rescale_adapter_scale
-
     with rescale_adapter_scale(model, 0.5):
         return tiny.logits(model)
 
@@ -153,6 +153,8 @@ def test_casting_only_the_parameters_keeps_the_start():
     for parameter in model.parameters():
         parameter.data = parameter.data.bfloat16()
     assert torch.equal(tiny.logits(model), tiny.logits(tiny.llama().bfloat16()))
+    with pytest.warns(loraga.LoraGAWarning, match="round away"):
+        tiny.train(model, tiny.batches(1))
 
 
 def test_lora_plus_groups(batches):
@@ -175,3 +177,10 @@ def test_torch_compile_before_and_after(offset, batches):
     eager = tiny.initialised(make(), offset=offset)
     assert [layer.name for layer in loraga.report(compiled).layers] == list(oracle.factors(eager))
     oracle.assert_same_tensors(tiny.train(compiled, batches)._orig_mod, tiny.train(eager, batches), 1e-6)
+
+
+def test_hotswapping_into_a_live_model_is_not_silent(pair, tmp_path):
+    hotswap_adapter(pair[0], tmp_path / "ours", "default", torch_device="cpu")
+    for use in (tiny.logits, lambda model: model.save_pretrained(tmp_path / "broken")):
+        with pytest.raises(loraga.LoraGAError, match="hotswap"):
+            use(pair[0])

@@ -130,3 +130,38 @@ loraga.merge("base", "run", "out")
         loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
     )
     oracle.assert_close(tiny.logits(merged), tiny.logits(run))
+
+
+def test_a_larger_vocabulary_on_an_encoder_decoder(batches, tmp_path):
+    tiny.t5().save_pretrained(tmp_path / "base")
+    base = hf.T5ForConditionalGeneration.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(104)
+    model = tiny.train(tiny.initialised(base), batches, rate=1e-3)
+    model.save_pretrained(tmp_path / "run")
+    merged = type(base).from_pretrained(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out"))
+    oracle.assert_close(tiny.logits(merged), tiny.logits(model))
+
+
+def test_a_merge_that_would_not_be_the_trained_model_is_refused(tmp_path):
+    tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "bert")
+    base = hf.BertForSequenceClassification.from_pretrained(tmp_path / "bert")
+    data = [{**batch, "labels": torch.tensor([0, 1])} for batch in tiny.batches()]
+    config = tiny.lora(task_type="SEQ_CLS", target_modules=["query"])
+    tiny.initialised(base, data, config).save_pretrained(tmp_path / "no pooler")
+    with pytest.raises(loraga.LoraGAError, match="needs bert.pooler"):
+        loraga.merge(tmp_path / "bert", tmp_path / "no pooler", tmp_path / "out")
+
+    tiny.t5().save_pretrained(tmp_path / "t5")
+    tiny.initialised(tiny.t5(), config=tiny.lora(target_modules=["lm_head"])).save_pretrained(
+        tmp_path / "head"
+    )
+    with pytest.raises(loraga.LoraGAError, match="always ties"):
+        loraga.merge(tmp_path / "t5", tmp_path / "head", tmp_path / "out")
+
+
+def test_generation_stops_at_the_run_s_end_token(run, tmp_path):
+    tokenizer = tiny.tokenizer()
+    tokenizer.eos_token = "<s>"
+    tokenizer.save_pretrained(tmp_path / "run")
+    out = loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
+    assert hf.GenerationConfig.from_pretrained(out).eos_token_id == [1, 2]

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -141,6 +142,30 @@ def test_a_trainer_folder_gives_its_newest_complete_checkpoint(batches, tmp_path
     truncate(tmp_path / "checkpoint-11/adapter_model.safetensors")
     with pytest.warns(loraga.LoraGAWarning, match="incomplete"):
         oracle.assert_same_tensors(loraga.resume(tiny.llama(), tmp_path), states[10])
+
+
+def test_a_folder_with_several_candidates_says_which_it_takes(batches, tmp_path):
+    model, states = tiny.initialised(), {}
+    for when, name in enumerate(["run", "run/checkpoint-6", "run/checkpoint-2"], start=1):
+        tiny.train(model, batches[:1]).save_pretrained(tmp_path / name)
+        (tmp_path / name / "trainer_state.json").write_text("{}")
+        for path in (tmp_path / name).iterdir():
+            os.utime(path, (when, when))
+        states[name] = tiny.logits(model)
+    with pytest.warns(loraga.LoraGAWarning) as caught:
+        resumed = loraga.resume(tiny.llama(), tmp_path / "run")
+        loraga.export(tmp_path / "run", tmp_path / "served")
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "checkpoint-2 was written later" in said and f"Using {tmp_path / 'run'}." in said
+    oracle.assert_close(tiny.logits(resumed), states["run/checkpoint-6"])
+    oracle.assert_close(tiny.logits(oracle.stock_load(tiny.llama(), tmp_path / "served")), states["run"])
+
+
+def test_a_misspelt_adapter_name_is_refused(run, tmp_path):
+    run.add_adapter("maths", tiny.lora())
+    run.save_pretrained(tmp_path / "both")
+    with pytest.raises(loraga.LoraGAError, match="did you mean 'maths'"):
+        loraga.resume(tiny.llama(), tmp_path / "both", adapter_name="math")
 
 
 def test_a_hub_id_is_read_through_the_hub_s_cache(run, tmp_path, monkeypatch):

@@ -216,7 +216,7 @@ BAD_FILES = {
     "d.jsonl, line 1: a row may have at most 1,000,000": b'{"question": "' + b"a" * 3_000_000,
     "e.jsonl: there are no rows": b"\n",
     "f.csv, line 3: this is not UTF-8": "question,answer\na,b\ncafé,c\n".encode("cp1252"),
-    "g.csv, line 2: the row has 3 cells": b"question,answer\na, b,c\n",
+    "g.csv, line 2: the row has 3 cell(s)": b"question,answer\na, b,c\n",
     "h.csv, line 2: the quotation marks": b'question,answer\n"a,b\nc,d\n',
     "i.csv, line 1: there is more than one column 'answer'": b"question,Answer,ANSWER\na,b,c\n",
     "j.csv, line 1: there is no column 'question'. The columns are: 'q', 'a'": b"q;a\n1;2\n",

@@ -5,6 +5,7 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import PartialState
 from peft import get_peft_model
 from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
@@ -70,6 +71,10 @@ def directly(stage, cases, folder):
         save(train(engine), out / "trained")
         save(train(loraga.resume(start(fresh()), out / "trained")), out / "continued")
     if stage == 3:
+        state = engine._zero3_consolidated_16bit_state_dict()  # what accelerate's get_state_dict returns
+        engine.module.save_pretrained(folder / "from state", state_dict=state)
+        dist.barrier()
+        oracle.assert_same_tensors(saved(folder / "from state"), saved(out / "trained"))
         with pytest.raises(loraga.LoraGAError, match='ZeRO-3.*offset="adapter"'):
             loraga.init(start(fresh()), data, 4, offset="weights")
     return results, tiny.logits(start(loraga.resume(tiny.llama(), folder / "run")))
@@ -93,12 +98,17 @@ def through_trainer(stage, offset, folder, checkpoint):
     config = zero(stage) | {"gradient_clipping": "auto", "gradient_accumulation_steps": "auto"}
     out = folder / ("again" if checkpoint else "whole")
     arguments = TrainingArguments(out, deepspeed=config, **QUIET | settings | {"use_cpu": False})
+    # Without a GPU, accelerate starts DeepSpeed but takes each rank for the only one. Tell it the truth.
+    rank = dist.get_rank()
+    vars(PartialState()).update(backend="gloo", num_processes=2, process_index=rank, local_process_index=rank)
     model = get_peft_model(LlamaForCausalLM.from_pretrained(folder / "base"), tiny.lora())
     trainer = Trainer(
         model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback(2, offset=offset)]
     )
     trainer.train(resume_from_checkpoint=checkpoint)
-    assert trainer.model_wrapped.zero_optimization_stage() == stage and dist.get_world_size() == 2
+    assert (
+        trainer.model_wrapped.zero_optimization_stage() == stage and len(trainer.get_train_dataloader()) == 2
+    )
     trainer.save_model(out / "final")
     return tiny.logits(trainer.model_wrapped)
 

@@ -151,3 +151,12 @@ def test_experts_as_modules(tmp_path):
     config = tiny.lora(target_modules=r"experts\.\d")
     with pytest.warns(loraga.LoraGAWarning, match=r"experts.2 \(no gradient\)"):
         check_life(seeded(Mixture), config, inputs(30, 24), tmp_path, loss_fn=squared_error)
+
+
+def test_all_linear_on_a_model_with_fused_and_shared_experts(batches, tmp_path):
+    def make():
+        sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+        config = hf.Qwen2MoeConfig(**tiny.DECODER, **sizes, shared_expert_intermediate_size=32)
+        return tiny.built(hf.Qwen2MoeForCausalLM, config)
+
+    check_life(make, tiny.lora(), batches, tmp_path, capture=False)

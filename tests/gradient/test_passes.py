@@ -145,3 +145,11 @@ def test_long_work_shows_a_progress_bar(progress, batches, capsys):
 
     loraga.init(tiny.llama(), slow(), 4, progress=progress)
     assert ("LoRA-GA gradient" in capsys.readouterr().err) == progress
+
+
+def test_a_loss_fn_may_take_the_batch_apart(batches):
+    def loss_fn(model, batch):
+        return model(labels=batch.pop("labels"), **batch).loss
+
+    popped = tiny.initialised(tiny.llama().half(), batches, loss_fn=loss_fn)  # fp16 runs a batch twice
+    oracle.assert_same_tensors(popped, tiny.initialised(tiny.llama().half(), batches))

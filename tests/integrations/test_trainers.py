@@ -6,8 +6,8 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import get_peft_model
-from transformers import LlamaForCausalLM, Trainer, TrainingArguments
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from transformers import BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import loraga
 from tests import oracle, tiny
@@ -113,6 +113,8 @@ def test_a_model_that_was_never_initialised_does_not_train(batches, tmp_path):
     trainer.remove_callback(loraga.LoraGACallback)
     with pytest.raises(loraga.LoraGAError, match="waiting for its LoRA-GA init"):
         trainer.train()
+    with pytest.raises(loraga.LoraGAError, match="waiting for its LoRA-GA init"):
+        trainer.save_model()
     with pytest.raises(loraga.LoraGAError, match="needs a model with a LoRA adapter"):
         trainer_for(tiny.llama(), tmp_path, [loraga.LoraGACallback()])
 
@@ -163,4 +165,59 @@ def test_dpo_starts_at_ln_2_and_its_reference_stays_the_base(route, model_folder
     trainer.train()
     assert trainer.state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-4)
     oracle.assert_close(trainer.compute_ref_log_probs(trainer.model, batch), before, 1e-3)
+    check_trained_and_saved(trainer, model_folder, tmp_path / "checkpoint-3")
+
+
+@pytest.mark.parametrize("route", ["adapter", "callback"])
+def test_the_callback_undoes_trl_s_cast_of_a_quantised_model_s_adapter(route, model_folder, tmp_path):
+    def load():
+        return LlamaForCausalLM.from_pretrained(
+            model_folder, quantization_config=BitsAndBytesConfig(load_in_4bit=True), device_map="cpu"
+        ).train()
+
+    config = tiny.lora(task_type="CAUSAL_LM")
+    given = (
+        {"model": load(), "peft_config": config}
+        if route == "callback"
+        else {"model": tiny.initialised(load(), config=config)}
+    )
+    arguments = SFTConfig(tmp_path, **TRL | {"bf16": True, "learning_rate": 0})
+    trainer = SFTTrainer(
+        args=arguments,
+        train_dataset=Dataset.from_dict({"text": PROMPTS}),
+        callbacks=[loraga.LoraGACallback(2)],
+        **given,
+    )
+    trainer.train()
+    assert {p.dtype for p in trainer.model.parameters() if p.requires_grad} == {torch.float32}
+    oracle.assert_close(
+        tiny.logits(oracle.stock_load(load(), tmp_path / "checkpoint-3").train()), tiny.logits(load())
+    )
+
+
+def test_the_callback_uses_a_trainer_s_own_loss_function(tmp_path):
+    def summed_loss(outputs, labels, num_items_in_batch):
+        logits = outputs.logits[:, :-1].flatten(0, 1)
+        return (
+            torch.nn.functional.cross_entropy(logits, labels[:, 1:].flatten(), reduction="sum")
+            / num_items_in_batch
+        )
+
+    model = get_peft_model(tiny.llama(), tiny.lora())
+    trainer = trainer_for(model, tmp_path, [loraga.LoraGACallback(4)], learning_rate=0)
+    trainer.compute_loss_func = summed_loss
+    trainer.train()
+    assert oracle.worst_capture(model, tiny.llama(), tiny.batches(8, rows=1)) >= 0.99
+
+
+def test_grpo_trainer_with_the_callback(model_folder, tmp_path):
+    def reward(completions, **_):
+        return [float(sum(map(ord, text)) % 7) for text in completions]
+
+    arguments = GRPOConfig(tmp_path, **TRL, num_generations=2, max_completion_length=12)
+    data = Dataset.from_dict({"prompt": PROMPTS})
+    trainer = GRPOTrainer(
+        args=arguments, reward_funcs=reward, train_dataset=data, **trl_arguments("callback", model_folder)
+    )
+    trainer.train()
     check_trained_and_saved(trainer, model_folder, tmp_path / "checkpoint-3")

@@ -25,8 +25,8 @@ def summed(cls, terms, rank=4):
     return estimator
 
 
-def dense(estimator, rank=None):
-    u, s, v = estimator.spectrum(CPU).leading(rank)
+def dense(estimator):
+    u, s, v = estimator.spectrum(CPU)
     return u * s @ v.T
 
 
@@ -90,8 +90,8 @@ def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, deca
     assert (basis @ (basis.T @ columns) - columns).norm() < 1e-4 * columns.norm()
 
 
-@pytest.mark.parametrize("scale", [2.0**-40, 2.0**40])
-def test_streaming_does_not_depend_on_the_gradient_s_scale(scale):
+@pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
+def test_streaming_is_as_accurate_at_any_scale(scale):
     terms = decaying_terms(0, 80, 60, count=10, rows=30)
-    scaled = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms])
-    oracle.assert_close(dense(scaled, 8) / scale, dense(summed(Streaming, terms), 8), 1e-3)
+    u, _, v = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms]).spectrum(CPU)
+    assert oracle.capture(true_sum(terms), v[:, :4].T.double(), u[:, 4:8].double()) >= 0.9999

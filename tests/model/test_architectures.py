@@ -25,6 +25,24 @@ def test_an_encoder_with_a_classification_head(tmp_path):
     assert head.weight.requires_grad and not torch.equal(head.weight, tiny.bert().classifier.weight)
 
 
+def test_the_default_config_saves_a_new_head(tmp_path):
+    tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
+
+    def load():
+        return hf.BertForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=3)
+
+    data = [{**batch, "labels": batch["input_ids"][:, 1] % 3} for batch in tiny.batches(rows=8)]
+    model = tiny.train(loraga.init(load(), data, 4), data)
+    model.save_pretrained(tmp_path / "run")
+    merged = type(load()).from_pretrained(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out"))
+    for other in (
+        oracle.stock_load(load(), tmp_path / "run"),
+        loraga.resume(load(), tmp_path / "run"),
+        merged,
+    ):
+        oracle.assert_close(tiny.logits(other.eval(), data[0]), tiny.logits(model, data[0]))
+
+
 def test_an_encoder_decoder(batches, tmp_path):
     check_life(tiny.t5, tiny.lora(task_type="SEQ_2_SEQ_LM"), batches, tmp_path, rate=1e-3)
 
@@ -48,8 +66,9 @@ def test_dora_and_biases(make, changes, batches, tmp_path):
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_modules_to_save(tied, batches, tmp_path):
-    config = tiny.lora(target_modules=["q_proj"], modules_to_save=["lm_head", "norm"])
+@pytest.mark.parametrize("targets", [["q_proj"], ["embed_tokens", "q_proj"]])
+def test_modules_to_save(tied, targets, batches, tmp_path):
+    config = tiny.lora(target_modules=targets, modules_to_save=["lm_head", "norm"])
     check_life(lambda: tiny.llama(tie_word_embeddings=tied), config, batches, tmp_path)
 
 

@@ -53,7 +53,7 @@ def table_rows(path: Path, columns: list[str], quoting: bool) -> Rows:
                 continue  # a blank row, or the header again where two files were joined
             if any(cells[len(header) :]) or len(cells) <= max(positions.values()):
                 raise LoraGAError(
-                    f"{where}: the row has {len(cells)} cells and the header {len(header)}. A cell that "
+                    f"{where}: the row has {len(cells)} cell(s) and the header {len(header)}. A cell that "
                     f"holds {style['delimiter']!r} or a line break needs quotation marks."
                 )
             yield where, {name: cells[i].strip() if padded else cells[i] for name, i in positions.items()}
