@@ -89,11 +89,11 @@ class PreparedConfig(WidenedConfig):
                     "A prepared config needs a model without adapters, and this one already has one. Call "
                     "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
                 )
-        return vars(self)["layer_replication"]
+        return self.__dict__["layer_replication"]
 
     @layer_replication.setter
     def layer_replication(self, value: Any) -> None:
-        vars(self)["layer_replication"] = value
+        self.__dict__["layer_replication"] = value
 
 
 def _cargo_of(config: LoraConfig) -> _Cargo | None:
