@@ -10,16 +10,18 @@ import tempfile
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM, LlamaForSequenceClassification
 
 import loraga
 from benchmarks.meters import MIB
 from benchmarks.workloads import Workload
 
+SAVED = {"projections only": None, "a saved head": ["lm_head"], "a classifier": ["score"]}
 PROGRAMS = {
     "loraga": "import loraga; loraga.merge('base', 'run', 'loraga')",
     "peft": (
-        "from peft import PeftModel; from transformers import AutoModelForCausalLM as Model;"
+        "from peft import PeftModel; import transformers, json;"
+        "Model = getattr(transformers, json.load(open('base/config.json'))['architectures'][0]);"
         "PeftModel.from_pretrained(Model.from_pretrained('base'), 'run')"
         ".merge_and_unload().save_pretrained('peft')"
     ),
@@ -34,7 +36,7 @@ def peak_of(program: str, folder: Path) -> float:
     return int(done.stdout.split()[-1]) / 1024
 
 
-def compare(blocks: int, head: bool, folder: Path) -> None:
+def compare(blocks: int, case: str, folder: Path) -> None:
     config = LlamaConfig(
         hidden_size=1024,
         intermediate_size=2816,
@@ -42,22 +44,26 @@ def compare(blocks: int, head: bool, folder: Path) -> None:
         num_hidden_layers=blocks,
         vocab_size=4096,
     )
-    base = AutoModelForCausalLM.from_config(config)
+    base = (LlamaForSequenceClassification if case == "a classifier" else LlamaForCausalLM)(config)
     sizes = [parameter.nbytes / MIB for parameter in base.parameters()]
     base.save_pretrained(folder / "base", max_shard_size="1GB")
     tokens = torch.randint(4096, (1, 32))
-    lora = Workload().lora(modules_to_save=["lm_head"] if head else None)
-    model = loraga.init(base, [{"input_ids": tokens, "labels": tokens}], 1, lora_config=lora)
+    lora = Workload().lora(modules_to_save=SAVED[case])
+    model = loraga.init(
+        base,
+        [{"input_ids": tokens, "labels": tokens[:, 0] % 2 if case == "a classifier" else tokens}],
+        1,
+        lora_config=lora,
+    )
     model.save_pretrained(folder / "run")
     peaks = ", ".join(f"{name} {peak_of(program, folder):.0f} MiB" for name, program in PROGRAMS.items())
-    kind = "with a saved head" if head else "projections only"
-    print(f"model {sum(sizes):.0f} MiB, {kind}: bound {3 * max(sizes) + 100:.0f} MiB, {peaks}", flush=True)
+    print(f"model {sum(sizes):.0f} MiB, {case}: bound {3 * max(sizes) + 100:.0f} MiB, {peaks}", flush=True)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--blocks", type=int, nargs="+", default=[4, 46])
     for blocks in parser.parse_args().blocks:
-        for head in (False, True):
+        for case in SAVED:
             with tempfile.TemporaryDirectory() as folder:
-                compare(blocks, head, Path(folder))
+                compare(blocks, case, Path(folder))

@@ -4,7 +4,7 @@ import copy
 import re
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from einops import rearrange
@@ -13,11 +13,9 @@ from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positi
 from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.modelfiles import ModelFiles, Piece, renamed
 from loraga.checkpoint.outputs import Output, Update
+from loraga.checkpoint.structure import Structure, structure_for
 from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError
-
-if TYPE_CHECKING:
-    from loraga.checkpoint.skeleton import Skeleton
 
 
 class MergePlan:
@@ -26,7 +24,7 @@ class MergePlan:
     def __init__(self, files: ModelFiles, adapter: Checkpoint) -> None:
         self._files, self._adapter = files, adapter
         self._saved = {key: entry for key, entry in adapter.others.items() if ".lora_" not in key}
-        self._skeleton: Skeleton | None = None
+        self._structure: Structure | None = None
         self._renaming = ""
         self._pieces: dict[str, list[Piece]] = {}
         self._factors = lru_cache(maxsize=1)(_read_factors)  # the experts of a layer share one pair
@@ -35,7 +33,7 @@ class MergePlan:
 
         self._choose_naming()
         self._check_base()
-        tied: list[list[str]] = self._skeleton.tied_groups() if self._skeleton else []
+        tied: list[list[str]] = self._structure.tied_groups() if self._structure else []
         filled_in = [key for group in tied for key in self._give_each_its_own(group)]
         for key in sorted(self._saved, key=self._trained_alone):
             self._replace(key, self._saved[key], tied)
@@ -43,8 +41,8 @@ class MergePlan:
             self._add(pair)
         self._check_nothing_is_left()
         self._settle_ties(tied, filled_in)
-        if self._skeleton and self.config and self.config != files.config:
-            self._check_new_model_is_whole(self._skeleton.rebuilt(self.config), self.config)
+        if self._structure and self.config and self.config != files.config:
+            self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
 
     def _choose_naming(self) -> None:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
@@ -56,15 +54,11 @@ class MergePlan:
         if renaming is not None and (in_blocks or self._files.config is None):
             self._renaming = renaming
             return
-        from loraga.checkpoint.skeleton import Skeleton
-
-        modules = [_unwrapped(key).rpartition(".")[0] for key in keys]
-        modules.sort(key=lambda module: f"{module}.weight" in self._files.entries)  # likely culprits first
-        self._skeleton = Skeleton.for_adapter(self._files, config, modules)
-        self._pieces = self._skeleton.pieces(self._files)
+        self._structure = structure_for(self._files, config, list(map(_unwrapped, keys)))
+        self._pieces = self._structure.pieces(self._files)
 
     def _find(self, key: str) -> list[Piece]:
-        if self._skeleton:
+        if self._structure:
             return self._pieces.get(key, [])
         entry = self._files.entries.get(renamed(key, self._renaming))
         return [Piece(entry)] if entry else []
@@ -78,8 +72,8 @@ class MergePlan:
         )
 
     def _is_transposed(self, path: str) -> bool:
-        if self._skeleton:
-            return self._skeleton.stores_transposed(path)
+        if self._structure:
+            return self._structure.stores_transposed(path)
         return self._files.stores_transposed(path, self._adapter.config.get("fan_in_fan_out", False))
 
     def _check_base(self) -> None:
@@ -112,31 +106,31 @@ class MergePlan:
 
     def _replace(self, saved_key: str, entry: Entry, tied: list[list[str]]) -> None:
         key = _unwrapped(saved_key)
-        if self._skeleton and self.config and key in self._skeleton.tensors:
-            self._follow_new_shape(key, entry, self._skeleton, self.config)
+        if self._structure and self.config and key in self._structure.shapes:
+            self._follow_new_shape(key, entry, self._structure, self.config)
         sharers = next(
             (group for group in tied if key in group and not self._trained_alone(saved_key)), [key]
         )
         for sharer in sharers:
             (piece, *rest) = self._require(sharer)
-            if rest or (piece.entry.shape != entry.shape and not self._skeleton):
+            if rest or (piece.entry.shape != entry.shape and not self._structure):
                 raise LoraGAError(f"The adapter's {key} has shape {entry.shape}; the base's does not.")
             self.outputs[piece.entry.key].source = entry
 
-    def _follow_new_shape(self, key: str, entry: Entry, skeleton: "Skeleton", config: dict[str, Any]) -> None:
+    def _follow_new_shape(self, key: str, entry: Entry, structure: Structure, config: dict[str, Any]) -> None:
         """A saved module may be a new head, or have a new vocabulary or number of labels."""
         if key not in self._pieces:
             largest = max(self._files.entries.values(), key=lambda stored: stored.size)
             self._add_output(key, entry, largest if entry.dtype.endswith(("F16", "F32")) else entry)
             self.outputs[key].shard = largest.file.name
-            config["architectures"] = [skeleton.class_name]
-        shape = tuple(skeleton.tensors[key].shape)
+            config["architectures"] = [structure.class_name]
+        shape = structure.shapes[key]
         if shape == entry.shape:
             return
         text_config = config.get("text_config", config)
-        if shape[1:] == entry.shape[1:] and shape[0] == skeleton.model.config.get_text_config().vocab_size:
+        if shape[1:] == entry.shape[1:] and shape[0] == structure.vocabulary:
             text_config["vocab_size"] = entry.shape[0]
-        elif shape[1:] == entry.shape[1:] and shape[0] == skeleton.model.config.num_labels:
+        elif shape[1:] == entry.shape[1:] and shape[0] == structure.labels:
             config["id2label"] = {str(label): f"LABEL_{label}" for label in range(entry.shape[0])}
             config["label2id"] = {name: int(label) for label, name in config["id2label"].items()}
         else:
@@ -144,8 +138,8 @@ class MergePlan:
 
     def _add(self, pair: Pair) -> None:
         path, targeted = _unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
-        parameter = self._skeleton.wrapped_parameter(pair.path, targeted) if self._skeleton else None
-        shape = list(self._skeleton.tensors[parameter].shape) if self._skeleton and parameter else []
+        parameter = self._structure.wrapped_parameter(pair.path, targeted) if self._structure else None
+        shape = list(self._structure.shapes[parameter]) if self._structure and parameter else []
         experts = shape[0] if len(shape) == 3 else 1
         if pair.a.shape[0] != pair.b.shape[1]:
             raise LoraGAError(
@@ -191,12 +185,12 @@ class MergePlan:
     def _settle_ties(self, tied: list[list[str]], filled_in: list[str]) -> None:
         """Weights that still agree stay tied. If the adapter has parted any, the config unties them."""
         parted = [group for group in tied if not self._still_equal(group)]
-        if parted and self._skeleton and self.config:
+        if parted and self._structure and self.config:
             for section in (self.config, self.config.get("text_config", {})):
                 section["tie_word_embeddings"] = False
             # In the T5 family that flag also switches a scaling of the outputs, so it must stay as it is.
-            if not self._skeleton.model.config.is_encoder_decoder:
-                tied = self._skeleton.rebuilt(self.config).tied_groups()
+            if not self.config.get("is_encoder_decoder"):
+                tied = self._structure.rebuilt(self.config).tied_groups()
             if stuck := [group for group in tied if not self._still_equal(group)]:
                 raise LoraGAError(
                     f"The adapter changes {' and '.join(stuck[0])} differently, and this architecture always "
@@ -206,15 +200,15 @@ class MergePlan:
             if any(key in group for group in tied):
                 del self.outputs[key]
 
-    def _check_new_model_is_whole(self, skeleton: "Skeleton", config: dict[str, Any]) -> None:
+    def _check_new_model_is_whole(self, structure: Structure, config: dict[str, Any]) -> None:
         """`from_pretrained` would fill a gap with random values."""
         new_class = config.get("architectures") != (self._files.config or {}).get("architectures")
-        for key, tensor in skeleton.tensors.items():
+        for key, shape in structure.shapes.items():
             pieces = self._pieces.get(key, [])
             output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
-            if (new_class and not pieces) or (output and output.source.shape != tuple(tensor.shape)):
+            if (new_class and not pieces) or (output and output.source.shape != shape):
                 raise LoraGAError(
-                    f"The merged model needs {key} of shape {tuple(tensor.shape)}, which neither the base "
+                    f"The merged model needs {key} of shape {shape}, which neither the base "
                     "nor the adapter has. Save the base model as the run built it, and merge into that."
                 )
 

@@ -30,6 +30,8 @@ _EXPERT_FUSIONS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
 class Skeleton:
+    """A `Structure` for any model of transformers."""
+
     def __init__(self, class_name: str, config: dict[str, Any]) -> None:
         settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(copy.deepcopy(config))
         cls = getattr(transformers, class_name)
@@ -37,6 +39,9 @@ class Skeleton:
             self.model = cls.from_config(settings) if class_name.startswith("Auto") else cls(settings)
         self.class_name = type(self.model).__name__
         self.tensors = self.model.state_dict(keep_vars=True)
+        self.shapes = {key: tuple(tensor.shape) for key, tensor in self.tensors.items()}
+        self.vocabulary: int | None = getattr(settings.get_text_config(), "vocab_size", None)
+        self.labels: int | None = settings.num_labels
 
     @classmethod
     def for_adapter(cls, files: ModelFiles, adapter: dict[str, Any], modules: list[str]) -> "Skeleton":
@@ -65,7 +70,6 @@ class Skeleton:
         return Skeleton(self.class_name, config)
 
     def pieces(self, files: ModelFiles) -> dict[str, list[Piece]]:
-        """The stored tensors behind each of the model's. Those that loading reshapes are left out."""
         transforms = get_model_conversion_mapping(self.model)
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]

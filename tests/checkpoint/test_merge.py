@@ -13,6 +13,9 @@ import transformers as hf
 from safetensors.torch import load_file, save_file
 
 import loraga
+from loraga.checkpoint.modelfiles import ModelFiles
+from loraga.checkpoint.skeleton import Skeleton
+from loraga.checkpoint.structure import EMBEDDINGS, KnownDecoder
 from tests import oracle, tiny
 
 
@@ -165,3 +168,22 @@ def test_generation_stops_at_the_run_s_end_token(run, tmp_path):
     tokenizer.save_pretrained(tmp_path / "run")
     out = loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
     assert hf.GenerationConfig.from_pretrained(out).eos_token_id == [1, 2]
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("model_type", EMBEDDINGS)
+def test_the_known_decoders_are_as_transformers_builds_them(model_type, tied, tmp_path):
+    sizes = tiny.DECODER | {"head_dim": 16, "pad_token_id": 0, "tie_word_embeddings": tied}
+    tiny.built(
+        hf.AutoModelForCausalLM.from_config, hf.AutoConfig.for_model(model_type, **sizes)
+    ).save_pretrained(tmp_path)
+    files = ModelFiles.find(tmp_path)
+    known = KnownDecoder.of(files, {})
+    real = Skeleton(known.class_name, files.config)
+    assert (known.shapes, known.tied_groups(), known.pieces(files)) == (
+        real.shapes,
+        real.tied_groups(),
+        real.pieces(files),
+    )
+    paths = [key.removesuffix(".weight") for key in real.shapes if key.endswith(".weight")]
+    assert list(map(known.stores_transposed, paths)) == list(map(real.stores_transposed, paths))

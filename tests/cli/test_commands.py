@@ -11,7 +11,10 @@ from tests import oracle, tiny
 @pytest.mark.parametrize(
     "words", [["--help"], ["init", "--help"], ["inspect", "run"], ["merge", "base", "run", "out"]]
 )
-def test_commands_that_need_no_torch(words, run, tmp_path):
+def test_commands_that_need_no_torch(words, tmp_path):
+    base = tiny.llama(tie_word_embeddings=True)
+    base.save_pretrained(tmp_path / "base")
+    tiny.initialised(base, config=tiny.lora(modules_to_save=["lm_head"])).save_pretrained(tmp_path / "run")
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "loraga", *words],
         cwd=tmp_path,
