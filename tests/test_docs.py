@@ -56,6 +56,6 @@ def test_links_and_named_tests_exist(page):
         assert target.exists()
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert heading in [title.lower().replace(" ", "-") for title in titles]
+            assert heading in [title.lower().replace(" ", "-").replace("`", "") for title in titles]
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
     assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}" not in source] == []
