@@ -1,0 +1,33 @@
+"""Run a study's missing runs. Several processes may share a study, each with arms of its own."""
+
+import argparse
+from pathlib import Path
+
+from benchmarks.convergence.records import Record, Records, folder_of
+from benchmarks.convergence.study import Run, read_arms
+from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.training import Runner
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("config", type=Path)
+parser.add_argument("--data", type=Path, required=True)
+parser.add_argument("--arms", nargs="+")
+parser.add_argument("--tune-only", action="store_true")
+parser.add_argument("--device", default="cpu")
+arguments = parser.parse_args()
+arms = read_arms(arguments.config)
+recipe = next(iter(arms.values())).recipe
+runner = Runner(TASKS[recipe.task](recipe.model, arguments.data), arguments.device)
+
+
+def announced(run: Run) -> Record:
+    result = runner(run)
+    print(run.method, run.lora["r"], run.init, run.split, run.lr, run.seed, result, flush=True)
+    return result
+
+
+records = Records(folder_of(arguments.config), announced)
+for name in arguments.arms or arms:
+    records.rate(arms[name])
+    if not arguments.tune_only:
+        records.tests(arms[name])

@@ -1,0 +1,26 @@
+# SmolLM2-135M on GSM8K, by held-out loss on the answers. The runs are short enough for two CPU cores.
+recipe:
+  task: gsm8k
+  model: HuggingFaceTB/SmolLM2-135M
+  steps: 48
+  batch_size: 2
+  micro_batch: 1
+  warmup: 0.1
+  tune_rows: 32
+  test_rows: 64
+  score_every: 12
+lora:
+  r: 8
+  lora_alpha: 16
+  use_rslora: true
+  target_modules: [q_proj, k_proj, v_proj, o_proj, gate_proj, up_proj, down_proj]
+
+# Each arm's rate is searched for from `lr`, on seed 0. `iters` counts single problems.
+arms:
+  lora: {method: lora, lr: 8e-4, seeds: [1, 2, 3]}
+  loraga: {method: loraga, init: {iters: 16}, lr: 2e-4, seeds: [1, 2, 3]}
+  pissa: {method: pissa, lr: 2e-4, seeds: [1]}
+  peft-lora-ga: {method: peft-lora-ga, init: {iters: 16}, lr: 4e-4, seeds: [1]}
+  full: {method: full, lr: 2e-4, seeds: [1]}
+  lora-one: {method: lora-one, init: {iters: 16, gamma: 128}, lr: 8e-4, seeds: [1]}
+  mirrored: {method: mirrored, init: {iters: 16}, lr: 2e-4, seeds: [1]}
