@@ -7,7 +7,7 @@ recipe:
   micro_batch: 1
   warmup: 0.1
   tune_rows: 32
-  test_rows: 64
+  test_rows: 48
   score_every: 12
 lora:
   r: 8
@@ -22,5 +22,6 @@ arms:
   pissa: {method: pissa, lr: 2e-4, seeds: [1]}
   peft-lora-ga: {method: peft-lora-ga, init: {iters: 16}, lr: 4e-4, seeds: [1]}
   full: {method: full, lr: 2e-4, seeds: [1]}
+  gamma-256: {method: loraga, init: {iters: 16, gamma: 256}, lr: 4e-4, seeds: [1, 2, 3]}
   lora-one: {method: lora-one, init: {iters: 16, gamma: 128}, lr: 8e-4, seeds: [1]}
   mirrored: {method: mirrored, init: {iters: 16}, lr: 2e-4, seeds: [1]}
