@@ -12,6 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import yaml
+from accelerate.utils.other import get_free_port
 from transformers import AutoModelForCausalLM
 
 import loraga
@@ -247,9 +248,17 @@ def test_remote_code_runs_only_when_the_config_asks(command, capsys):
     assert Path("ran").exists()
 
 
-def test_torchrun_shares_out_the_batches(command):
+LAUNCHERS = {
+    "torchrun": "torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2",
+    # --multi_gpu only chooses the launcher. Without a GPU the ranks use gloo.
+    "accelerate": "accelerate.commands.launch --multi_gpu --num_processes=2 --main_process_port={port}",
+}
+
+
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_a_launcher_shares_out_the_batches(launcher, command):
     assert command("init.estimator=exact") == 0
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    launch = ["-m", *LAUNCHERS[launcher].format(port=get_free_port()).split()]
     job = ["-m", "loraga", "init", "job.yaml", "init.estimator=exact", "init.iters=2", "output=two"]
     subprocess.run([sys.executable, *launch, *job], check=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
     oracle.assert_same_subspaces(saved(Path("two")), saved(Path("out")), 0.99999)
