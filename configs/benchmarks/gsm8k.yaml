@@ -22,6 +22,10 @@ arms:
   pissa: {method: pissa, lr: 2e-4, seeds: [1]}
   peft-lora-ga: {method: peft-lora-ga, init: {iters: 16}, lr: 4e-4, seeds: [1]}
   full: {method: full, lr: 2e-4, seeds: [1]}
-  gamma-256: {method: loraga, init: {iters: 16, gamma: 256}, lr: 4e-4, seeds: [1, 2, 3]}
+  # Trials of other starts, which loraga does not ship.
   lora-one: {method: lora-one, init: {iters: 16, gamma: 128}, lr: 8e-4, seeds: [1]}
-  mirrored: {method: mirrored, init: {iters: 16}, lr: 2e-4, seeds: [1]}
+  mirrored: {method: mirrored, init: {iters: 16}, lr: 5e-5, seeds: [1]}
+  # How the best rate moves with gamma and the rank.
+  gamma-256: {method: loraga, init: {iters: 16, gamma: 256}, lr: 2e-4}
+  rank-32: {method: loraga, lora: {r: 32}, init: {iters: 16}, lr: 5e-5}
+  rank-64: {method: loraga, lora: {r: 64}, init: {iters: 16}, lr: 5e-5}

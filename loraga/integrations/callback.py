@@ -22,6 +22,7 @@ from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
 from loraga.gradient.batches import IGNORED_LABEL, LossFn
 from loraga.integrations.caller import calling_argument, calling_instance
+from loraga.integrations.learning_rate import warn_of_far_rate
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, find_peft_model, open_subject
 from loraga.settings import Settings
@@ -33,7 +34,8 @@ _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
 class LoraGACallback(TrainerCallback):
     """Runs `loraga.init` at step 0, and not on a resumed or already initialised model.
 
-    Takes the options of `init`. The default loss is the trainer's `compute_loss`.
+    Takes the options of `init`. The default loss is the trainer's `compute_loss`. Warns if the learning
+    rate is far from one that suits the init.
     """
 
     def __init__(
@@ -61,18 +63,25 @@ class LoraGACallback(TrainerCallback):
             for target in subject.targets:
                 layers.widen_to_fp32(target)  # TRL casts a quantised model's adapter to bf16
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any = None, **_: Any
+    ) -> None:
         subject = self._open(model)
-        if install.is_attached(subject) and not any(split_of(target).pending for target in subject.targets):
-            if state.global_step > 0:
-                self._continue(subject)
-            return
-        if state.global_step > 0:
+        ready = install.is_attached(subject) and not any(split_of(t).pending for t in subject.targets)
+        if state.global_step == 0:
+            if not ready:
+                self._initialise(model)
+            warn_of_far_rate(self._open(model), optimizer, args.learning_rate)
+        elif ready:
+            self._continue(subject)
+        else:
             raise LoraGAError(
                 f"Training resumes at step {state.global_step}, but no LoRA-GA adapter was loaded. Resume a "
                 "loraga checkpoint, with this callback in Trainer(callbacks=...) or with a model from "
                 "loraga.resume."
             )
+
+    def _initialise(self, model: Any) -> None:
         trainer = calling_instance(Trainer)
         if trainer is None:
             raise LoraGAError(

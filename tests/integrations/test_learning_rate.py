@@ -1,0 +1,63 @@
+"""The rule for a learning rate, and the callback's warning."""
+
+import warnings
+
+import pytest
+import torch
+from peft import get_peft_model
+
+import loraga
+from loraga.integrations.learning_rate import suggested_rate
+from tests import oracle, tiny
+from tests.integrations.test_trainers import trainer_for
+
+
+def rate_warnings(model, folder, options=None, optimizer=None, **arguments):
+    callbacks = [loraga.LoraGACallback(2, **options or {})]
+    trainer = trainer_for(model, folder, callbacks, max_steps=1, warmup_steps=1, **arguments)
+    trainer.optimizer = optimizer
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train()
+    return [str(warning.message) for warning in caught if "The learning rate is" in str(warning.message)]
+
+
+@pytest.mark.parametrize(
+    ("lora", "options", "arguments", "said"),
+    [
+        ({}, {}, {"learning_rate": 1e-3}, "is 0.001, and about 0.0001 suits"),
+        ({}, {}, {"learning_rate": 5e-6}, "may fall slowly"),
+        ({}, {}, {"learning_rate": 2e-4}, None),
+        ({}, {"gamma": 1024}, {"learning_rate": 1e-3}, None),
+        ({"lora_alpha": 128}, {}, {"learning_rate": 2e-4}, "may oscillate"),
+        ({"use_rslora": False}, {}, {"learning_rate": 2e-3}, "about 0.0002 suits"),
+        ({}, {"scale": "unit"}, {"learning_rate": 1e-2}, None),
+        ({}, {}, {"learning_rate": 1e-2, "optim": "sgd"}, None),
+    ],
+)
+def test_the_callback_warns_only_far_from_the_rule(lora, options, arguments, said, tmp_path):
+    found = rate_warnings(get_peft_model(tiny.llama(), tiny.lora(**lora)), tmp_path, options, **arguments)
+    assert [said in message for message in found] == ([True] if said else [])
+
+
+def test_the_warning_reads_the_model_s_own_gamma_and_the_user_s_optimizer(tmp_path):
+    model = tiny.initialised(gamma=64)
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    (message,) = rate_warnings(model, tmp_path, optimizer=optimizer, learning_rate=2e-4)
+    assert "is 0.003, and about 0.0002 suits" in message
+
+
+@pytest.mark.parametrize(
+    ("lora", "gamma"), [({"r": 8}, 16), ({"lora_alpha": 32}, 16), ({"use_rslora": False}, 16), ({}, 256)]
+)
+def test_at_the_rule_s_rate_an_adam_step_moves_a_weight_equally_far(lora, gamma):
+    def distance(config, gamma):
+        model = tiny.initialised(config=config, gamma=gamma)
+        layer = model.get_base_model().model.layers[0].mlp.down_proj
+        rate = suggested_rate(scaling=layer.scaling["default"], rank=config.r, gamma=gamma)
+        optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
+        model(**tiny.batches()[0]).loss.backward()
+        optimizer.step()
+        return layer.get_delta_weight("default").norm()
+
+    oracle.assert_close(distance(tiny.lora(**lora), gamma), distance(tiny.lora(), 16), 0.1)
