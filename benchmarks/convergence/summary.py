@@ -1,6 +1,7 @@
 """A study's records as Markdown tables and a plot. An arm whose runs are not all there says so."""
 
 import argparse
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
@@ -44,10 +45,12 @@ def grid_table(arms: list[Arm], records: Records) -> list[list[str]]:
 
 
 def finished_tests(arms: list[Arm], records: Records) -> dict[str, list[Record]]:
-    finished = {}
+    """Each arm's runs, up to the first seed that has no record."""
+    finished: dict[str, list[Record]] = {}
     for arm in filter(lambda arm: arm.seeds, arms):
         try:
-            finished[arm.name] = records.tests(arm)
+            for count in range(1, len(arm.seeds) + 1):
+                finished[arm.name] = records.tests(replace(arm, seeds=arm.seeds[:count]))
         except Missing as missing:
             print(f"{arm.name} is not finished: there is no {missing}")
     return finished

@@ -10,7 +10,7 @@ from loraga.model.subject import Subject
 # An Adam step moves a weight in proportion to rate · scaling · sqrt(rank / gamma). This is the best
 # value of that product in the GSM8K benchmark.
 BEST_STEP = 2e-4
-# Wide enough for the paper's own settings, which are at 2 (T5-base) and 0.2 (Llama-2-7B) times the rule.
+# The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
 
 

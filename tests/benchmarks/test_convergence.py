@@ -12,7 +12,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.records import Missing, Records, folder_of
 from benchmarks.convergence.study import Arm, Recipe, read_arms
-from benchmarks.convergence.summary import race
+from benchmarks.convergence.summary import finished_tests, race
 from benchmarks.convergence.tasks import TASKS, Cola, Gsm8k
 from benchmarks.convergence.training import Runner
 from tests import oracle, tiny
@@ -106,6 +106,13 @@ def test_the_search_brackets_the_best_rate_and_resumes(start, tmp_path):
         Records(tmp_path).tests(arm)
     with pytest.raises(SystemExit, match="other settings"):
         Records(tmp_path).rate(replace(arm, lora=LORA | {"r": 2}))
+
+
+def test_an_unfinished_arm_shows_its_finished_seeds_and_says_so(tmp_path, capsys):
+    arm = arm_of("any", search=False, seeds=[1, 2])
+    first = Records(tmp_path, lambda run: {"curve": []}).tests(replace(arm, seeds=[1]))
+    assert finished_tests([arm], Records(tmp_path)) == {"lora": first}
+    assert "there is no lora.test.lr0.001.seed2.json" in capsys.readouterr().out
 
 
 def test_a_race_counts_the_init():
