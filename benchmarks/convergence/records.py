@@ -36,7 +36,7 @@ class Records:
             partial.write_text(text + "\n", encoding="utf-8")
             partial.replace(path)
         record = json.loads(path.read_text(encoding="utf-8"))
-        if record["run"] != asdict(run):
+        if _deciding(record["run"]) != _deciding(asdict(run)):
             raise SystemExit(f"{path} was made with other settings. Delete it, or rename the arm.")
         return record
 
@@ -49,7 +49,7 @@ class Records:
                 raise SystemExit(
                     f"{MOST_RATES} rates do not bracket {arm.name}'s best. Start from another lr."
                 )
-            errors[untried[0]] = error(self.of(arm, arm.run("tune", untried[0]))["curve"][-1])
+            errors[untried[0]] = error(self.of(arm, arm.trial(untried[0]))["curve"][-1])
             best = min(errors, key=lambda lr: (errors[lr], lr))
         return dict(sorted(errors.items()))
 
@@ -62,6 +62,11 @@ class Records:
     def tests(self, arm: Arm) -> list[Record]:
         lr = self.rate(arm)
         return [self.of(arm, arm.run("test", lr, seed)) for seed in arm.seeds]
+
+
+def _deciding(run: Record) -> Record:
+    """How a batch is split, and how often a run is scored, do not change what is trained."""
+    return run | {"recipe": run["recipe"] | {"micro_batch": None, "score_every": None}}
 
 
 def error(point: Record) -> float:

@@ -42,6 +42,7 @@ class Arm:
     lora: dict[str, Any]
     lr: float  # where the search starts
     search: bool = True
+    search_on_test: bool = False  # on the first seed's test runs: one run fewer, and it flatters the arm
     init: dict[str, Any] = field(default_factory=dict)
     seeds: list[int] = field(default_factory=list)  # of the runs that are scored on the test file
 
@@ -50,6 +51,9 @@ class Arm:
         return Run(
             recipe=recipe, method=self.method, lora=self.lora, init=self.init, split=split, lr=lr, seed=seed
         )
+
+    def trial(self, lr: float) -> Run:
+        return self.run("test", lr, self.seeds[0]) if self.search_on_test else self.run("tune", lr)
 
 
 def read_arms(path: Path) -> dict[str, Arm]:

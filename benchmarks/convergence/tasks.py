@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from benchmarks.convergence.t5.cross_attention import project_queries_only
+from benchmarks.convergence.t5.packing import packed_logits
+from benchmarks.convergence.t5.sparsity import skip_zeros
 from benchmarks.workloads import Batch
 from loraga.cli.encoding import Encoder, Tokens
-from loraga.gradient.batches import IGNORED_LABEL
+from loraga.gradient.batches import IGNORED_LABEL, moved
 
 
 def supervised_tokens(batch: Batch) -> int:
     return int((batch["labels"] != IGNORED_LABEL).sum())
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
 class Task(ABC):
@@ -26,7 +33,10 @@ class Task(ABC):
     test: list[Tokens]
 
     def batches(self, rows: list[Tokens], size: int, device: str) -> list[Batch]:
-        return [{k: v.to(device) for k, v in batch.items()} for batch in self.encoder.batches(rows, size)]
+        return [moved(batch, torch.device(device)) for batch in self.encoder.batches(rows, size)]
+
+    def speed_up(self, model: Any) -> None:  # noqa: B027
+        """Called after the init. The loss and the gradients must stay the same."""
 
     @abstractmethod
     def loss(self, model: Any, batch: Batch) -> Tensor:
@@ -50,7 +60,7 @@ class Gsm8k(Task):
         labels = batch["labels"][:, first:]
         inputs = {key: batch[key][:, :-1] for key in ("input_ids", "attention_mask")}
         logits = model(**inputs, logits_to_keep=labels.shape[1], use_cache=False).logits
-        return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+        return cross_entropy(logits, labels)
 
     def _read(self, path: Path) -> list[Tokens]:
         with path.open(encoding="utf-8") as lines:
@@ -71,15 +81,20 @@ class Cola(Task):
         self.train, self.test = (self._read(data / "cola" / name) for name in ("train.tsv", "dev.tsv"))
         self._first_tokens = [self.encoder.pair("", label)["labels"][0] for label in self.LABELS]
 
+    def speed_up(self, model: Any) -> None:
+        if model.device.type == "cpu":
+            skip_zeros(model)
+            project_queries_only(model)
+
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        return model(**batch, use_cache=False).loss
+        return cross_entropy(packed_logits(model, batch), batch["labels"])
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
         total, right = 0.0, []
         for batch in batches:
-            output = model(**batch, use_cache=False)
-            total += float(output.loss) * supervised_tokens(batch)
-            says_acceptable = output.logits[:, 0, self._first_tokens].argmax(1) == 1
+            logits = packed_logits(model, batch)
+            total += float(cross_entropy(logits, batch["labels"])) * supervised_tokens(batch)
+            says_acceptable = logits[:, 0, self._first_tokens].argmax(1) == 1
             right += (says_acceptable == (batch["labels"][:, 0] == self._first_tokens[1])).tolist()
         return {
             "loss": total / sum(map(supervised_tokens, batches)),

@@ -31,6 +31,7 @@ class Runner:
             train, held_out = train[: -recipe.tune_rows], train[-recipe.tune_rows :]
         shuffled = random.Random(run.seed).sample(train, len(train))
         model, cost = self._fresh_model(run, train if recipe.init_in_file_order else shuffled)
+        self._task.speed_up(model)
 
         groups = [shuffled[at : at + recipe.batch_size] for at in range(0, len(train), recipe.batch_size)]
         groups = groups[: recipe.steps]

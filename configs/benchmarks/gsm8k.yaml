@@ -23,8 +23,11 @@ arms:
   peft-lora-ga: {method: peft-lora-ga, init: {iters: 16}, lr: 4e-4, seeds: [1]}
   full: {method: full, lr: 2e-4, seeds: [1]}
   # Trials of other starts, which loraga does not ship.
-  lora-one: {method: lora-one, init: {iters: 16, gamma: 128}, lr: 8e-4, seeds: [1]}
+  lora-one: {method: lora-one, init: {iters: 16, gamma: 128}, lr: 8e-4, seeds: [1, 2, 3]}
   mirrored: {method: mirrored, init: {iters: 16}, lr: 5e-5, seeds: [1]}
+  # What the number of batches is worth, at loraga's rate.
+  iters-4: &iters {method: loraga, init: {iters: 4}, lr: 5e-5, search: false, seeds: [1], recipe: {score_every: null}}
+  iters-auto: {<<: *iters, method: auto-iters, init: {iters: 64, settled: 0.98}}
   # How the best rate moves with gamma and the rank.
   gamma-256: {method: loraga, init: {iters: 16, gamma: 256}, lr: 2e-4}
   rank-32: {method: loraga, lora: {r: 32}, init: {iters: 16}, lr: 5e-5}

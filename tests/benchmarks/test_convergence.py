@@ -15,6 +15,8 @@ from benchmarks.convergence.study import Arm, Recipe, read_arms
 from benchmarks.convergence.summary import finished_tests, race
 from benchmarks.convergence.tasks import TASKS, Cola, Gsm8k
 from benchmarks.convergence.training import Runner
+from benchmarks.convergence.trials import kept_capture
+from loraga.maths.lowrank import svd
 from tests import oracle, tiny
 
 STUDIES = sorted((Path(__file__).parents[2] / "configs/benchmarks").glob("*.yaml"))
@@ -50,7 +52,7 @@ def test_micro_batches_give_the_stock_loss_and_gradient(sums):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_learns_and_a_shared_init_is_not_trained_on(method, sums, model_folder):
-    arm, runner = arm_of(model_folder, method, init={"iters": 3}), Runner(sums, "cpu")
+    arm, runner = arm_of(model_folder, method, init={"iters": 4}), Runner(sums, "cpu")
     first, again = ([point["loss"] for point in runner(arm.run("test", 1e-3))["curve"]] for _ in range(2))
     assert first[1] < first[0]
     assert again == first
@@ -74,18 +76,77 @@ def test_the_trial_inits_follow_their_formulas(sums, model_folder):
     oracle.assert_close(a.T @ a, 2 * (64**0.5 / 4) * vh[:2].T @ vh[:2], 1e-3)
 
 
-def test_cola_counts_the_rows_whose_label_has_the_larger_logit(tmp_path):
+def test_kept_capture_is_the_share_that_dense_projections_take():
+    generator = torch.Generator().manual_seed(0)
+    earlier, change = torch.randn(2, 20, 12, generator=generator)
+    before, gradient = svd(earlier), earlier + change
+    expected = oracle.capture(gradient, before.v[:, :3].T, before.u[:, 3:6])
+    assert kept_capture(before, svd(gradient), 3) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(("settled", "read"), [(0.0, 8), (1.1, 16)])
+def test_auto_iters_stops_once_settled_and_gives_lora_ga(settled, read, sums, model_folder):
+    batches, base = sums.batches(sums.train * 2, 1, "cpu"), tiny.llama(vocab_size=260)
+    run = arm_of(model_folder, "auto-iters", init={"iters": 16, "settled": settled}).run("tune", 0)
+    unread = iter(batches)
+    model = METHODS["auto-iters"](tiny.llama(vocab_size=260), run, unread, sums.loss)
+    assert len(batches) - len(list(unread)) == read
+    oracle.assert_close(model(**batches[0]).logits, base(**batches[0]).logits, 1e-4)
+    sum(base(**batch).loss for batch in batches[:read]).backward()
+    layer = model.get_base_model().model.layers[0].mlp.down_proj
+    a, b = layer.lora_A["default"].weight.detach(), layer.lora_B["default"].weight.detach()
+    assert oracle.capture(base.model.layers[0].mlp.down_proj.weight.grad, a, b) > 0.999
+
+
+@pytest.fixture
+def sentences(tmp_path):
     (tmp_path / "cola").mkdir()
-    for name in ("train", "dev"):
-        (tmp_path / f"cola/{name}.tsv").write_text(
-            'x\t1\t\t"He ran.\nx\t0\t*\tRan he the.\nx\t1\t\tWe sat.\n'
-        )
+    rows = 'x\t1\t\t"He ran.\nx\t0\t*\tRan he the.\nx\t1\t\tWe sat on it all day.\n'
+    for name, copies in (("train", 3), ("dev", 1)):
+        (tmp_path / f"cola/{name}.tsv").write_text(rows * copies)
     tiny.tokenizer().save_pretrained(tmp_path)
-    task = Cola(str(tmp_path), tmp_path)
-    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 16, "num_layers": 1, "num_heads": 2}
-    model = tiny.built(
-        T5ForConditionalGeneration, T5Config(vocab_size=260, decoder_start_token_id=0, **sizes)
+    return Cola(str(tmp_path), tmp_path)
+
+
+def small_t5():
+    sizes = {"d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 4}
+    return tiny.built(T5ForConditionalGeneration, T5Config(vocab_size=260, decoder_start_token_id=0, **sizes))
+
+
+@pytest.mark.parametrize("method", ["full", "lora", "loraga"])
+def test_the_t5_shortcuts_give_the_stock_loss_and_gradient(method, sentences):
+    (batch,) = sentences.batches(sentences.train, 9, "cpu")
+    run = arm_of("any", method, lora=LORA | {"target_modules": "all-linear"}, init={"iters": 1}).run(
+        "tune", 0
     )
+    model = METHODS[method](small_t5(), run, iter([batch]), sentences.loss).double().eval()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    for parameter in trained:  # away from the start, where the adapter does nothing
+        parameter.data += 0.01 * torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+    stock = model(**batch).loss
+    sentences.speed_up(model)
+    ours = sentences.loss(model, batch)
+    assert ours.item() == pytest.approx(stock.item(), rel=1e-6)
+    for found, expected in zip(*(torch.autograd.grad(loss, trained) for loss in (ours, stock)), strict=True):
+        oracle.assert_close(found, expected, 1e-5)
+
+
+def test_the_t5_shortcuts_keep_the_dropout(sentences):
+    model = small_t5().requires_grad_(False).train()
+    sentences.speed_up(model)
+    x = (torch.arange(100_000) % 2).float()
+    dropped = model.encoder.block[0].layer[1].DenseReluDense.dropout(x)
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.9])
+    assert not dropped[::2].any()
+    assert dropped[1::2].mean().item() == pytest.approx(1, abs=0.01)
+
+    attend, hidden = model.decoder.block[0].layer[1].EncDecAttention, torch.randn(1, 30, 16)
+    first, second = (attend(hidden, mask=torch.zeros(1), key_value_states=hidden)[0] for _ in range(2))
+    assert not torch.equal(first, second)
+
+
+def test_cola_counts_the_rows_whose_label_has_the_larger_logit(sentences):
+    task, model = sentences, small_t5()
     favoured = torch.zeros(260)
     model.lm_head.register_forward_hook(lambda _module, _inputs, logits: logits + favoured)
     for letter, push, accuracy in (("a", 1e2, 200 / 3), ("u", 1e4, 100 / 3)):
@@ -106,6 +167,16 @@ def test_the_search_brackets_the_best_rate_and_resumes(start, tmp_path):
         Records(tmp_path).tests(arm)
     with pytest.raises(SystemExit, match="other settings"):
         Records(tmp_path).rate(replace(arm, lora=LORA | {"r": 2}))
+
+
+def test_a_search_on_the_test_file_reuses_its_best_run(tmp_path):
+    def valley(run):
+        return {"curve": [{"loss": abs(math.log(run.lr / 1e-3))}]}
+
+    (best,) = Records(tmp_path, valley).tests(arm_of("any", search_on_test=True, seeds=[1]))
+    assert best["run"]["lr"] == 1e-3
+    names = {f"lora.test.lr{lr}.seed1.json" for lr in (0.0005, 0.001, 0.002)}
+    assert {path.name for path in tmp_path.iterdir()} == names
 
 
 def test_an_unfinished_arm_shows_its_finished_seeds_and_says_so(tmp_path, capsys):

@@ -1,0 +1,1 @@
+"""Shortcuts that give T5's own loss and gradients with less arithmetic."""
