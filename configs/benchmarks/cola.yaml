@@ -6,7 +6,6 @@ recipe:
   micro_batch: 32
   warmup: 0.03
   tune_rows: 1000
-  score_every: 134
   init_in_file_order: true
 lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
