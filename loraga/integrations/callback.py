@@ -71,7 +71,7 @@ class LoraGACallback(TrainerCallback):
         if state.global_step == 0:
             if not ready:
                 self._initialise(model)
-            warn_of_far_rate(self._open(model), optimizer, args.learning_rate)
+            warn_of_far_rate(subject, optimizer, args.learning_rate)
         elif ready:
             self._continue(subject)
         else:

@@ -1,6 +1,7 @@
 """The whole life of a run under ZeRO-2 and ZeRO-3, directly and through Trainer."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -105,7 +106,8 @@ def through_trainer(stage, offset, folder, checkpoint):
     trainer = Trainer(
         model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback(2, offset=offset)]
     )
-    trainer.train(resume_from_checkpoint=checkpoint)
+    with nullcontext() if checkpoint else pytest.warns(UserWarning, match="The learning rate is 0.003"):
+        trainer.train(resume_from_checkpoint=checkpoint)
     assert (
         trainer.model_wrapped.zero_optimization_stage() == stage and len(trainer.get_train_dataloader()) == 2
     )
