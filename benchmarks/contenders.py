@@ -1,10 +1,10 @@
 """What is compared. Each takes a fresh model and returns the work to be measured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from peft import LoraGAConfig, get_peft_model
+from peft import LoraConfig, LoraGAConfig, get_peft_model
 from peft.tuners.lora.loraga import preprocess_loraga
 
 import loraga
@@ -50,17 +50,19 @@ def loraga_init(model: Any, batches: list[Batch], workload: Workload, **options:
 
 
 def peft_init(model: Any, batches: list[Batch], workload: Workload) -> Work:
-    config = workload.lora(init_lora_weights="lora_ga", lora_ga_config=LoraGAConfig())
+    return lambda: with_peft_lora_ga(model, workload.lora, (model(**batch).loss for batch in batches))
+
+
+def with_peft_lora_ga(model: Any, lora: Callable[..., LoraConfig], losses: Iterable[torch.Tensor]) -> Any:
+    """`losses` must be lazy: PEFT prepares the model before the first pass."""
 
     def passes() -> None:
-        for batch in batches:
-            model(**batch).loss.backward()
+        for loss in losses:
+            loss.backward()
 
-    def work() -> Any:
-        preprocess_loraga(model, config, passes)
-        return get_peft_model(model, config)
-
-    return work
+    config = lora(init_lora_weights="lora_ga", lora_ga_config=LoraGAConfig())
+    preprocess_loraga(model, config, passes)
+    return get_peft_model(model, config)
 
 
 CONTENDERS = {

@@ -22,6 +22,7 @@ from transformers import (
 )
 
 from loraga.cli.encoding import Encoder, Tokens
+from loraga.gradient.batches import moved
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -38,6 +39,12 @@ def llama_7b(blocks: int, vocabulary: int) -> LlamaConfig:
         num_hidden_layers=blocks,
         vocab_size=vocabulary,
     )
+
+
+def read_gsm8k(path: Path, encoder: Encoder) -> Iterator[Tokens]:
+    with path.open(encoding="utf-8") as lines:
+        for row in map(json.loads, lines):
+            yield encoder.pair(f"{row['question']}\n", row["answer"])
 
 
 @dataclass(frozen=True)
@@ -93,7 +100,7 @@ class Workload:
 
     def batches(self) -> list[Batch]:
         make = {"smollm2": self._gsm8k, "wide": self._packed, "smolvlm": self._pictures}[self.model]
-        return [{key: value.to(self.device) for key, value in batch.items()} for batch in make()]
+        return [moved(batch, torch.device(self.device)) for batch in make()]
 
     def _gsm8k(self) -> list[Batch]:
         encoder = Encoder(AutoTokenizer.from_pretrained(SMOLLM))
@@ -109,9 +116,7 @@ class Workload:
     def _problems(self, encoder: Encoder) -> Iterator[Tokens]:
         if not self.data:
             raise SystemExit("Pass --data, the folder that holds gsm8k/train.jsonl.")
-        with (Path(self.data) / "gsm8k/train.jsonl").open(encoding="utf-8") as lines:
-            for row in map(json.loads, lines):
-                yield encoder.pair(f"{row['question']}\n", row["answer"])
+        return read_gsm8k(Path(self.data) / "gsm8k/train.jsonl", encoder)
 
     def _pictures(self) -> list[Batch]:
         """One picture of coloured noise in each batch, each of another size."""

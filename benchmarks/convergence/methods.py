@@ -1,11 +1,12 @@
 """Each method turns a pretrained model into one that is ready to train."""
 
+from functools import partial
 from typing import Any
 
-from peft import LoraConfig, LoraGAConfig, get_peft_model
-from peft.tuners.lora.loraga import preprocess_loraga
+from peft import LoraConfig, get_peft_model
 
 import loraga
+from benchmarks.contenders import with_peft_lora_ga
 from benchmarks.convergence.study import Run
 from benchmarks.convergence.trials import Batches, auto_iters, from_spectra, lora_one, mirrored
 from loraga.gradient.batches import LossFn
@@ -24,13 +25,8 @@ def pissa(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
 
 
 def peft_lora_ga(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    def passes() -> None:
-        for _ in range(run.init["iters"]):
-            loss_fn(model, next(batches)).backward()
-
-    config = LoraConfig(**run.lora, init_lora_weights="lora_ga", lora_ga_config=LoraGAConfig())
-    preprocess_loraga(model, config, passes)
-    return get_peft_model(model, config)
+    losses = (loss_fn(model, next(batches)) for _ in range(run.init["iters"]))
+    return with_peft_lora_ga(model, partial(LoraConfig, **run.lora), losses)
 
 
 def ours(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:

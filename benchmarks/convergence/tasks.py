@@ -1,7 +1,6 @@
 """Each task's rows, loss and score."""
 
 import csv
-import json
 from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 from benchmarks.convergence.t5.cross_attention import project_queries_only
 from benchmarks.convergence.t5.packing import packed_logits
 from benchmarks.convergence.t5.sparsity import skip_zeros
-from benchmarks.workloads import Batch
+from benchmarks.workloads import Batch, read_gsm8k
 from loraga.cli.encoding import Encoder, Tokens
 from loraga.gradient.batches import IGNORED_LABEL, moved
 
@@ -52,7 +51,9 @@ class Gsm8k(Task):
 
     def __init__(self, model: str, data: Path) -> None:
         self.encoder = Encoder(AutoTokenizer.from_pretrained(model), max_length=1024)
-        self.train, self.test = (self._read(data / "gsm8k" / name) for name in ("train.jsonl", "test.jsonl"))
+        self.train, self.test = (
+            list(read_gsm8k(data / "gsm8k" / name, self.encoder)) for name in ("train.jsonl", "test.jsonl")
+        )
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         # The head is a fifth of SmolLM2, so it is not run on the questions.
@@ -61,12 +62,6 @@ class Gsm8k(Task):
         inputs = {key: batch[key][:, :-1] for key in ("input_ids", "attention_mask")}
         logits = model(**inputs, logits_to_keep=labels.shape[1], use_cache=False).logits
         return cross_entropy(logits, labels)
-
-    def _read(self, path: Path) -> list[Tokens]:
-        with path.open(encoding="utf-8") as lines:
-            return [
-                self.encoder.pair(f"{row['question']}\n", row["answer"]) for row in map(json.loads, lines)
-            ]
 
 
 class Cola(Task):
