@@ -21,8 +21,8 @@ from transformers import (
     LlamaConfig,
 )
 
-from loraga.cli.encoding import Encoder, Tokens
-from loraga.gradient.batches import moved
+from loraga.data.encoding import Encoder, Tokens
+from loraga.statistics.batches import moved
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -8,11 +8,11 @@ from loraga.errors import LoraGAError, LoraGAWarning
 if TYPE_CHECKING:
     from loraga.api import init, report
     from loraga.checkpoint.describe import inspect
-    from loraga.checkpoint.exporting import export
-    from loraga.checkpoint.merging import merge
     from loraga.integrations.callback import LoraGACallback
     from loraga.integrations.hook import prepare
     from loraga.resuming import resume
+    from loraga.serving.exporting import export
+    from loraga.serving.merging import merge
 
 __all__ = [
     "LoraGACallback",
@@ -30,10 +30,10 @@ __all__ = [
 # Imported on first use, so that `loraga --help` and `merge` do not pay for torch.
 _HOMES = {
     "LoraGACallback": "integrations.callback",
-    "export": "checkpoint.exporting",
+    "export": "serving.exporting",
     "init": "api",
     "inspect": "checkpoint.describe",
-    "merge": "checkpoint.merging",
+    "merge": "serving.merging",
     "prepare": "integrations.hook",
     "report": "api",
     "resume": "resuming",

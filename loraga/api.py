@@ -10,12 +10,12 @@ from torch import nn
 from loraga.adapter.install import install
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.gradient.batches import LossFn
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import choose_adapter, find_peft_model, open_subject, strip_wrappers
-from loraga.planning import make_plan
+from loraga.planning.plan import make_plan
 from loraga.reporting import Report
 from loraga.settings import Settings
+from loraga.statistics.batches import LossFn
 
 
 def init(

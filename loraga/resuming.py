@@ -7,11 +7,11 @@ from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_mode
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from loraga import preflight
-from loraga.adapter import install, state
+from loraga.adapter import install
 from loraga.adapter.config import resized_copy
-from loraga.adapter.guards import adapter_parameters
-from loraga.adapter.offset import move_into_weights
+from loraga.adapter.split import state
+from loraga.adapter.split.guards import adapter_parameters
+from loraga.adapter.split.offset import move_into_weights
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import KEY_PREFIX, Checkpoint, check_same_size
 from loraga.checkpoint.record import resized
@@ -22,6 +22,7 @@ from loraga.maths.halves import SIDES
 from loraga.model import refusals
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, find_peft_model, open_subject, strip_wrappers
+from loraga.planning import preflight
 from loraga.settings import Settings
 
 

@@ -1,1 +1,1 @@
-"""The LoRA-GA adapter as it lives inside PEFT's layers."""
+"""Putting planned factors on a model."""

@@ -3,9 +3,9 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from loraga.adapter import layers, offset
 from loraga.adapter.config import WidenedConfig
-from loraga.adapter.guards import guard
+from loraga.adapter.split import layers, offset
+from loraga.adapter.split.guards import guard
 from loraga.checkpoint.record import Record
 from loraga.model.subject import Subject
 

@@ -77,12 +77,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from loraga.cli.config import read_job
-    from loraga.cli.examples import read_examples, world_size
+    from loraga.data.examples import read_examples, world_size
+    from loraga.jobs.config import read_job
 
     job = read_job(arguments.config, arguments.overrides)
     examples = read_examples(job.data, job.settings.iters * job.batch_size * world_size())
-    from loraga.cli.initialise import initialise  # only now, so that a bad file is refused quickly
+    from loraga.jobs.initialise import initialise  # only now, so that a bad file is refused quickly
 
     initialise(job, examples, check_only=arguments.check)
 
@@ -100,6 +100,6 @@ def _merge(arguments: argparse.Namespace) -> None:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from loraga.cli.demo import demo
+    from loraga.jobs.demo import demo
 
     demo(arguments.model, arguments.steps, arguments.out)

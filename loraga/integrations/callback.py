@@ -11,21 +11,22 @@ from typing import Any
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from loraga import preflight
-from loraga.adapter import install, layers
-from loraga.adapter.containers import split_of
-from loraga.adapter.guards import record_to_continue
-from loraga.adapter.offset import move_into_weights
+from loraga.adapter import install
+from loraga.adapter.split import layers
+from loraga.adapter.split.containers import split_of
+from loraga.adapter.split.guards import record_to_continue
+from loraga.adapter.split.offset import move_into_weights
 from loraga.api import init
 from loraga.distributed.sharding import fsdp_modules
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.gradient.batches import IGNORED_LABEL, LossFn
 from loraga.integrations.caller import calling_argument, calling_instance
-from loraga.integrations.learning_rate import warn_of_far_rate
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, find_peft_model, open_subject
+from loraga.optim.rate import warn_of_far_rate
+from loraga.planning import preflight
 from loraga.settings import Settings
+from loraga.statistics.batches import IGNORED_LABEL, LossFn
 
 # What TRL's `compute_loss` accumulates for the logs.
 _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")

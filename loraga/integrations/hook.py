@@ -8,23 +8,24 @@ from peft import LoraConfig, LoraModel, PeftModel
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from loraga.adapter import layers, offset
 from loraga.adapter.config import WidenedConfig
-from loraga.adapter.guards import guard
 from loraga.adapter.install import Plan
+from loraga.adapter.split import layers, offset
+from loraga.adapter.split.guards import guard
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.record import resized, same_size
+from loraga.compat import peft_private
 from loraga.distributed.sharding import is_zero3
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.gradient.batches import LossFn
 from loraga.integrations.caller import calling_instance
-from loraga.model import peft_private, refusals, weights
+from loraga.model import refusals, weights
 from loraga.model.snapshot import restored
 from loraga.model.subject import find_peft_model, open_subject, strip_wrappers
 from loraga.model.targets import Target, find_targets
-from loraga.planning import make_plan
+from loraga.planning.plan import make_plan
 from loraga.settings import Settings
+from loraga.statistics.batches import LossFn
 
 
 def prepare(

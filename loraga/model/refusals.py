@@ -8,9 +8,9 @@ from peft import LoraConfig, PeftType
 from torch import nn
 
 from loraga.checkpoint.record import UNSUPPORTED_VARIANTS, offsets_the_base
+from loraga.compat import peft_private
 from loraga.distributed.sharding import is_zero3, local
 from loraga.errors import LoraGAError, listed
-from loraga.model import peft_private
 from loraga.model.targets import Kind, Target
 from loraga.model.weights import is_plain
 

@@ -10,9 +10,9 @@ from typing import Any
 from peft.tuners.lora import LoraLayer
 from torch import nn
 
+from loraga.compat import peft_private
 from loraga.distributed.sharding import full_shape
 from loraga.maths.halves import Layout, Side
-from loraga.model import peft_private
 
 # Path segments that wrappers add. Without them a layer has one name, however the model is wrapped.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")

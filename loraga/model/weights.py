@@ -9,8 +9,8 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from loraga.checkpoint.fingerprint import Sample, sample_positions
+from loraga.compat import peft_private
 from loraga.distributed.sharding import entries, gathered, whole
-from loraga.model import peft_private
 from loraga.model.targets import Kind, Target, unwrapped_name
 
 MOST_SAMPLED_LAYERS = 256

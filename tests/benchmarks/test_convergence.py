@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from benchmarks.convergence.trials import kept_capture
 from transformers import T5Config, T5ForConditionalGeneration
 
 from benchmarks.convergence.methods import METHODS
@@ -15,7 +16,6 @@ from benchmarks.convergence.study import Arm, Recipe, read_arms
 from benchmarks.convergence.summary import finished_tests, race
 from benchmarks.convergence.tasks import TASKS, Cola, Gsm8k
 from benchmarks.convergence.training import Runner
-from benchmarks.convergence.trials import kept_capture
 from loraga.maths.lowrank import svd
 from tests import oracle, tiny
 

@@ -16,9 +16,9 @@ from accelerate.utils.other import get_free_port
 from transformers import AutoModelForCausalLM
 
 import loraga
-from loraga.cli.config import read_job
-from loraga.cli.loading import lora_config
 from loraga.cli.main import main
+from loraga.jobs.config import read_job
+from loraga.jobs.loading import lora_config
 from tests import oracle, tiny
 from tests.distributed.checks import saved
 

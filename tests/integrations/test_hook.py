@@ -7,7 +7,7 @@ from peft import get_peft_model
 
 import loraga
 from tests import oracle, tiny
-from tests.gradient.test_kinds import FUSED, mixtral
+from tests.statistics.test_kinds import FUSED, mixtral
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import torch
 from peft import get_peft_model
 
 import loraga
-from loraga.integrations.learning_rate import suggested_rate
+from loraga.optim.rate import suggested_rate
 from tests import oracle, tiny
 from tests.integrations.test_trainers import trainer_for
 

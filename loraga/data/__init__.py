@@ -1,0 +1,1 @@
+"""From the rows of a data file to tokens and labels."""

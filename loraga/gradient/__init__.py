@@ -1,1 +1,0 @@
-"""From batches to the singular vectors of each layer's mean gradient."""

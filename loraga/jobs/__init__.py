@@ -1,0 +1,1 @@
+"""What the commands do: a config in, a folder out."""

@@ -1,0 +1,1 @@
+"""Training after the init: the whitened step, and the choice of rate."""

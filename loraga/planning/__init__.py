@@ -1,0 +1,1 @@
+"""Checks, then statistics, then factors. Nothing here changes the model."""

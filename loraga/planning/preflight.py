@@ -1,0 +1,114 @@
+"""What is checked and recorded about a model before any batch runs or any checkpoint loads."""
+
+from dataclasses import asdict
+
+import torch
+
+from loraga.adapter import install
+from loraga.adapter.split.containers import splits_of
+from loraga.checkpoint.record import Record, resized
+from loraga.distributed.sharding import is_partitioned, reshard
+from loraga.distributed.team import Team
+from loraga.errors import LoraGAError, listed, warn
+from loraga.model import refusals, weights
+from loraga.model.subject import Subject
+from loraga.model.targets import Kind
+from loraga.model.topology import Topology, check_ranks_agree
+from loraga.settings import Settings
+
+
+def check_fresh(subject: Subject) -> None:
+    reshard(subject.runner)
+    refusals.check_in_memory(subject.runner)
+    refusals.check_layers(subject.targets)
+    refusals.check_base_is_original(subject.peft_model)
+    for target in subject.targets:
+        if install.is_attached(subject) and subject.adapter not in splits_of(target.layer):
+            raise LoraGAError(
+                "This config comes from an initialised model, so its rank is doubled. Pass the LoraConfig "
+                "that you first made."
+            )
+        for adapter, split in splits_of(target.layer).items():
+            if adapter == subject.adapter and not split.pending:
+                raise LoraGAError(
+                    f"Adapter {adapter!r} is already initialised, and would be overwritten. Train it as it "
+                    "is, or start again from the base model."
+                )
+            if adapter != subject.adapter and split.in_weights:
+                raise LoraGAError(
+                    f"Adapter {adapter!r} keeps its offset in the base weights. To have several LoRA-GA "
+                    'adapters on one model, use offset="adapter".'
+                )
+    refusals.check_untrained(subject.targets)
+
+
+def check_offset(subject: Subject, settings: Settings) -> None:
+    if settings.offset != "weights":
+        return
+    refusals.check_weights_mode(subject.base_model, subject.targets)
+    if coarse := {t.weight.dtype for t in subject.targets} & {torch.float16, torch.bfloat16}:
+        message = (
+            f'offset="weights" rounds the offset weights to {coarse.pop()}, so the model starts, and '
+            'unloads, only close to the base model. offset="adapter" is exact.'
+        )
+        if settings.strict:
+            raise LoraGAError(message)
+        warn(message)
+
+
+def check_can_run(subject: Subject) -> None:
+    """ZeRO-3 partitions a model as it loads, but only the engine's hooks gather it again."""
+    parameters = subject.runner.parameters()
+    if any(map(is_partitioned, parameters)) and not any(
+        m._forward_pre_hooks for m in subject.runner.modules()
+    ):
+        raise LoraGAError(
+            "ZeRO-3 has partitioned the weights, and there is no engine yet to gather them. Call "
+            "loraga.init after deepspeed.initialize, or give the Trainer a loraga.LoraGACallback."
+        )
+
+
+def warn_of_unsaved_parameters(subject: Subject) -> None:
+    saved = ("lora_", "modules_to_save.", "trainable_tokens_") + ("bias",) * (subject.config.bias != "none")
+    parameters = subject.base_model.named_parameters()
+    if lost := [
+        name for name, p in parameters if p.requires_grad and not any(part in name for part in saved)
+    ]:
+        warn(
+            f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
+            "List their modules in modules_to_save, or save them yourself."
+        )
+
+
+def read_topology(subject: Subject, settings: Settings, team: Team) -> Topology:
+    topology = Topology(subject.runner, subject.targets, team)
+    check_ranks_agree(
+        team,
+        [(target.name, target.shape("A"), target.shape("B"), target.scaling) for target in subject.targets],
+        "The ranks hold different layers or adapters. Pipeline parallelism is not supported; for separate "
+        "models, pass each its own group.",
+    )
+    check_ranks_agree(
+        team,
+        (settings.estimator, settings.offset, settings.direction, settings.scale, settings.gamma),
+        "The ranks were given different options. Pass the same ones on every rank.",
+    )
+    return topology
+
+
+def new_record(subject: Subject, settings: Settings, team: Team) -> Record:
+    fingerprint = weights.fingerprint(subject.base_model, subject.targets)
+    check_ranks_agree(
+        team,
+        [sample for sample in fingerprint.values() if not sample.quantised],
+        "The ranks hold different base weights. Pipeline parallelism is not supported. Load the same model "
+        "on every rank, or wrap it in DDP first; for separate models, pass each its own group.",
+    )
+    fused = {
+        target.path: {"parameter": target.name, "experts": target.layout.experts}
+        for target in subject.targets
+        if target.kind is Kind.PARAMETER
+    }
+    trained = resized(vars(subject.config), 0.5 if install.is_attached(subject) else 1)
+    options = {name: value for name, value in asdict(settings).items() if name != "progress"}
+    return Record(trained, options, fingerprint, fused)

@@ -1,0 +1,1 @@
+"""From a checkpoint to what a server loads: `export` and `merge`."""

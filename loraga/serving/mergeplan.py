@@ -1,0 +1,239 @@
+"""Deciding what each tensor of a merged model is. Every refusal comes from here, before any is written."""
+
+import copy
+import re
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from einops import rearrange
+
+from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positions
+from loraga.checkpoint.folder import Checkpoint, Pair
+from loraga.checkpoint.tensorfile import Entry
+from loraga.errors import LoraGAError
+from loraga.serving.modelfiles import ModelFiles, Piece, renamed
+from loraga.serving.outputs import Output, Update
+from loraga.serving.structure import Structure, structure_for
+
+
+class MergePlan:
+    """`outputs` are the tensors to write, and `config` is the merged model's."""
+
+    def __init__(self, files: ModelFiles, adapter: Checkpoint) -> None:
+        self._files, self._adapter = files, adapter
+        self._saved = {key: entry for key, entry in adapter.others.items() if ".lora_" not in key}
+        self._structure: Structure | None = None
+        self._renaming = ""
+        self._pieces: dict[str, list[Piece]] = {}
+        self._factors = lru_cache(maxsize=1)(_read_factors)  # the experts of a layer share one pair
+        self.config = copy.deepcopy(files.config)
+        self.outputs = {key: Output(key, e.file.name, e, e) for key, e in files.entries.items()}
+
+        self._choose_naming()
+        self._check_base()
+        tied: list[list[str]] = self._structure.tied_groups() if self._structure else []
+        filled_in = [key for group in tied for key in self._give_each_its_own(group)]
+        for key in sorted(self._saved, key=self._trained_alone):
+            self._replace(key, self._saved[key], tied)
+        for pair in adapter.pairs:
+            self._add(pair)
+        self._check_nothing_is_left()
+        self._settle_ties(tied, filled_in)
+        if self._structure and self.config and self.config != files.config:
+            self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
+
+    def _choose_naming(self) -> None:
+        """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
+        embeddings and heads may be tied or new, and keys may be renamed or fused."""
+        pairs, config = self._adapter.pairs, self._adapter.config
+        keys = [f"{pair.path}.weight" for pair in pairs] + [_unwrapped(key) for key in self._saved]
+        renaming = self._files.match_by_name(keys)
+        in_blocks = all(re.search(r"\.\d+\.", key) for key in keys) and not any(p.is_embedding for p in pairs)
+        if renaming is not None and (in_blocks or self._files.config is None):
+            self._renaming = renaming
+            return
+        self._structure = structure_for(self._files, config, list(map(_unwrapped, keys)))
+        self._pieces = self._structure.pieces(self._files)
+
+    def _find(self, key: str) -> list[Piece]:
+        if self._structure:
+            return self._pieces.get(key, [])
+        entry = self._files.entries.get(renamed(key, self._renaming))
+        return [Piece(entry)] if entry else []
+
+    def _require(self, key: str) -> list[Piece]:
+        if pieces := self._find(key):
+            return pieces
+        raise LoraGAError(
+            f"The adapter's {key} finds no base tensor in {self._files.folder}, or one that is stored in "
+            "another shape. Pass the model that it was trained on, or use PEFT's merge_and_unload."
+        )
+
+    def _is_transposed(self, path: str) -> bool:
+        if self._structure:
+            return self._structure.stores_transposed(path)
+        return self._files.stores_transposed(path, self._adapter.config.get("fan_in_fan_out", False))
+
+    def _check_base(self) -> None:
+        recorded = self._adapter.record.fingerprint if self._adapter.record else {}
+        resized = {_unwrapped(key): entry.shape for key, entry in self._saved.items()}
+        found = {}
+        for name, sample in recorded.items():
+            for piece in self._find(f"{name}.weight")[:1]:
+                sampled = _sample(piece.entry, self._is_transposed(name))
+                if sampled.shape == sample.shape or tuple(sample.shape) not in resized.values():
+                    found[name] = sampled
+        check_same_base(recorded, found, str(self._adapter.folder))
+
+    def _give_each_its_own(self, group: list[str]) -> list[str]:
+        """A file holds tied weights once. Returns the keys that it lacked."""
+        stored = [self._pieces[key][0].entry for key in group if key in self._pieces]
+        lacking = [key for key in group if key not in self._pieces and stored]
+        for key in lacking:
+            self._add_output(key, stored[0], stored[0])
+        return lacking
+
+    def _add_output(self, key: str, source: Entry, like: Entry) -> None:
+        self._pieces[key] = [Piece(replace(source, key=key))]
+        self.outputs[key] = Output(key, like.file.name, source, like)
+
+    def _trained_alone(self, saved_key: str) -> bool:
+        """A module in `modules_to_save` is a copy. Any other saved weight is the tied tensor itself."""
+        names = self._adapter.config.get("modules_to_save") or []
+        return ".base_layer." not in saved_key and any(f"{name}." in saved_key for name in names)
+
+    def _replace(self, saved_key: str, entry: Entry, tied: list[list[str]]) -> None:
+        key = _unwrapped(saved_key)
+        if self._structure and self.config and key in self._structure.shapes:
+            self._follow_new_shape(key, entry, self._structure, self.config)
+        sharers = next(
+            (group for group in tied if key in group and not self._trained_alone(saved_key)), [key]
+        )
+        for sharer in sharers:
+            (piece, *rest) = self._require(sharer)
+            if rest or (piece.entry.shape != entry.shape and not self._structure):
+                raise LoraGAError(f"The adapter's {key} has shape {entry.shape}; the base's does not.")
+            self.outputs[piece.entry.key].source = entry
+
+    def _follow_new_shape(self, key: str, entry: Entry, structure: Structure, config: dict[str, Any]) -> None:
+        """A saved module may be a new head, or have a new vocabulary or number of labels."""
+        if key not in self._pieces:
+            largest = max(self._files.entries.values(), key=lambda stored: stored.size)
+            self._add_output(key, entry, largest if entry.dtype.endswith(("F16", "F32")) else entry)
+            self.outputs[key].shard = largest.file.name
+            config["architectures"] = [structure.class_name]
+        shape = structure.shapes[key]
+        if shape == entry.shape:
+            return
+        text_config = config.get("text_config", config)
+        if shape[1:] == entry.shape[1:] and shape[0] == structure.vocabulary:
+            text_config["vocab_size"] = entry.shape[0]
+        elif shape[1:] == entry.shape[1:] and shape[0] == structure.labels:
+            config["id2label"] = {str(label): f"LABEL_{label}" for label in range(entry.shape[0])}
+            config["label2id"] = {name: int(label) for label, name in config["id2label"].items()}
+        else:
+            raise LoraGAError(f"The adapter's {key} has shape {entry.shape}, and the base's {shape}.")
+
+    def _add(self, pair: Pair) -> None:
+        path, targeted = _unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
+        parameter = self._structure.wrapped_parameter(pair.path, targeted) if self._structure else None
+        shape = list(self._structure.shapes[parameter]) if self._structure and parameter else []
+        experts = shape[0] if len(shape) == 3 else 1
+        if pair.a.shape[0] != pair.b.shape[1]:
+            raise LoraGAError(
+                f"{path} is a grouped convolution, whose adapter is no weight update. Use export."
+            )
+        scaling = self._adapter.scaling(pair, parameter or path, experts)
+        transposed = pair.is_embedding or (self._is_transposed(path) and len(shape) != 2)
+        magnitude = self._adapter.others.get(f"{pair.path}.lora_magnitude_vector")
+        pieces = self._require(parameter or f"{path}.weight")
+        parts = max(piece.part for piece in pieces) + 1
+        for piece in pieces:
+            output = self.outputs[piece.entry.key]
+            needed = (
+                (pair.a.width, pair.b.shape[0]) if transposed else (pair.b.shape[0] // parts, pair.a.width)
+            )
+            stored = output.source.shape[1:] if experts > 1 and piece.expert is None else output.source.shape
+            if (stored[0], int(np.prod(stored[1:]))) != needed:
+                raise LoraGAError(f"The adapter's {path} updates a {needed} weight; the base's is {stored}.")
+            factors = partial(self._piece_factors, pair, experts, scaling, transposed, piece, parts)
+            output.update = Update(factors, magnitude, transposed)
+        if bias := self._adapter.others.get(f"{pair.path}.lora_B.bias"):
+            output = self.outputs[self._require(f"{path}.bias")[0].entry.key]
+            output.update = Update(lambda: (bias.read().reshape(1, -1, 1), np.full((1, 1, 1), scaling, "f4")))
+
+    def _piece_factors(
+        self, pair: Pair, experts: int, scaling: float, transposed: bool, piece: Piece, parts: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        b, a = self._factors(pair, experts)
+        if piece.expert is not None:
+            b, a = np.split(b[[piece.expert]], parts, axis=1)[piece.part], a[[piece.expert]]
+        b = b * np.float32(scaling)
+        return (a.swapaxes(1, 2), b.swapaxes(1, 2)) if transposed else (b, a)
+
+    def _check_nothing_is_left(self) -> None:
+        used = {
+            f"{p.path}.{leaf}"
+            for p in self._adapter.pairs
+            for leaf in ("lora_B.bias", "lora_magnitude_vector")
+        }
+        if left := self._adapter.others.keys() - self._saved.keys() - used:
+            raise LoraGAError(f"The adapter's {min(left)} finds no base tensor in {self._files.folder}.")
+
+    def _settle_ties(self, tied: list[list[str]], filled_in: list[str]) -> None:
+        """Weights that still agree stay tied. If the adapter has parted any, the config unties them."""
+        parted = [group for group in tied if not self._still_equal(group)]
+        if parted and self._structure and self.config:
+            for section in (self.config, self.config.get("text_config", {})):
+                section["tie_word_embeddings"] = False
+            # In the T5 family that flag also switches a scaling of the outputs, so it must stay as it is.
+            if not self.config.get("is_encoder_decoder"):
+                tied = self._structure.rebuilt(self.config).tied_groups()
+            if stuck := [group for group in tied if not self._still_equal(group)]:
+                raise LoraGAError(
+                    f"The adapter changes {' and '.join(stuck[0])} differently, and this architecture always "
+                    "ties them. Serve it unmerged, with loraga.export."
+                )
+        for key in filled_in:
+            if any(key in group for group in tied):
+                del self.outputs[key]
+
+    def _check_new_model_is_whole(self, structure: Structure, config: dict[str, Any]) -> None:
+        """`from_pretrained` would fill a gap with random values."""
+        new_class = config.get("architectures") != (self._files.config or {}).get("architectures")
+        for key, shape in structure.shapes.items():
+            pieces = self._pieces.get(key, [])
+            output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
+            if (new_class and not pieces) or (output and output.source.shape != shape):
+                raise LoraGAError(
+                    f"The merged model needs {key} of shape {shape}, which neither the base "
+                    "nor the adapter has. Save the base model as the run built it, and merge into that."
+                )
+
+    def _still_equal(self, group: list[str]) -> bool:
+        outputs = [self.outputs[self._pieces[key][0].entry.key] for key in group if key in self._pieces]
+        if any(output.update for output in outputs):
+            return False
+        if all(output.source.file != self._adapter.weights for output in outputs):
+            return True
+        if len({output.size for output in outputs}) > 1:
+            return False
+        return len({output.digest() for output in outputs}) == 1
+
+
+def _unwrapped(key: str) -> str:
+    return key.replace(".base_layer", "")
+
+
+def _read_factors(pair: Pair, experts: int) -> tuple[np.ndarray, np.ndarray]:
+    b = rearrange(pair.b.read(), "out (r expert) ... -> expert out (r ...)", expert=experts)
+    return b, rearrange(pair.a.read(), "(expert r) ... -> expert r (...)", expert=experts)
+
+
+def _sample(entry: Entry, transposed: bool) -> Sample:
+    shape = (entry.width, entry.shape[0]) if transposed else (entry.shape[0], entry.width)
+    rows, column = sample_positions(*shape)
+    positions = [column * entry.width + row if transposed else row * entry.width + column for row in rows]
+    return Sample.of(shape, (float(entry.read_flat(position, 1)[0]) for position in positions))

@@ -1,0 +1,90 @@
+"""What a merge must know of a model beyond its files: its keys once loaded, their shapes, and their ties."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from loraga.serving.modelfiles import ModelFiles, Piece
+
+HEAD = "lm_head.weight"
+# Causal models that load their keys as stored, and tie at most the head to this embedding.
+EMBEDDINGS = {"gpt2": "transformer.wte.weight"} | dict.fromkeys(
+    ("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3"),
+    "model.embed_tokens.weight",
+)
+
+
+class Structure(Protocol):
+    class_name: str
+    shapes: dict[str, tuple[int, ...]]
+    vocabulary: int | None
+    labels: int | None
+
+    def rebuilt(self, config: dict[str, Any]) -> "Structure":
+        """The same model class under a changed config."""
+
+    def pieces(self, files: ModelFiles) -> dict[str, list[Piece]]:
+        """The stored tensors behind each of the model's. Those that loading reshapes are left out."""
+
+    def tied_groups(self) -> list[list[str]]: ...
+
+    def stores_transposed(self, path: str) -> bool: ...
+
+    def wrapped_parameter(self, path: str, target_parameters: list[str]) -> str | None: ...
+
+
+def structure_for(files: ModelFiles, adapter: dict[str, Any], keys: list[str]) -> Structure:
+    """`keys` are the base tensors that the adapter changes."""
+    if (known := KnownDecoder.of(files, adapter)) and known.shapes.keys() >= set(keys):
+        return known
+    from loraga.serving.skeleton import Skeleton  # with torch, this takes some 360 MiB
+
+    modules = [key.rpartition(".")[0] for key in keys]
+    modules.sort(key=lambda module: f"{module}.weight" in files.entries)  # likely culprits first
+    return Skeleton.for_adapter(files, adapter, modules)
+
+
+@dataclass
+class KnownDecoder:
+    """The structure of the commonest models, read from their files alone."""
+
+    files: ModelFiles
+    config: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self._embedding = EMBEDDINGS[self.config["model_type"]]
+        self.class_name: str = self.config["architectures"][0]
+        self.vocabulary: int | None = self.config["vocab_size"]
+        self.labels: int | None = None
+        table = (self.config["vocab_size"], self.files.entries[self._embedding].width)
+        self.shapes = {key: entry.shape for key, entry in self.files.entries.items()}
+        self.shapes |= {self._embedding: table, HEAD: table}
+
+    @classmethod
+    def of(cls, files: ModelFiles, adapter: dict[str, Any]) -> "KnownDecoder | None":
+        config = files.config or {}
+        name = (config.get("architectures") or [""])[0]
+        fits = (
+            EMBEDDINGS.get(config.get("model_type", "")) in files.entries
+            and name.endswith(("ForCausalLM", "LMHeadModel"))
+            and "vocab_size" in config
+            and (HEAD not in files.entries or "tie_word_embeddings" in config)
+            and (adapter.get("auto_mapping") or {}).get("base_model_class", name) == name
+            and adapter.get("task_type") in (None, "CAUSAL_LM")
+            and not adapter.get("target_parameters")
+        )
+        return cls(files, config) if fits else None
+
+    def rebuilt(self, config: dict[str, Any]) -> "KnownDecoder":
+        return KnownDecoder(self.files, config)
+
+    def pieces(self, files: ModelFiles) -> dict[str, list[Piece]]:
+        return {key: [Piece(entry)] for key, entry in files.entries.items()}
+
+    def tied_groups(self) -> list[list[str]]:
+        return [[self._embedding, HEAD]] if self.config.get("tie_word_embeddings", True) else []
+
+    def stores_transposed(self, path: str) -> bool:
+        return self.files.stores_transposed(path, False)
+
+    def wrapped_parameter(self, path: str, target_parameters: list[str]) -> None:
+        return None

@@ -1,0 +1,1 @@
+"""From batches to the sums that a recipe asks for."""
