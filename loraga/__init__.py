@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from loraga.checkpoint.describe import inspect
     from loraga.integrations.callback import LoraGACallback
     from loraga.integrations.hook import prepare
+    from loraga.optim.create import create_optimizer
     from loraga.resuming import resume
     from loraga.serving.exporting import export
     from loraga.serving.merging import merge
@@ -18,6 +19,7 @@ __all__ = [
     "LoraGACallback",
     "LoraGAError",
     "LoraGAWarning",
+    "create_optimizer",
     "export",
     "init",
     "inspect",
@@ -30,6 +32,7 @@ __all__ = [
 # Imported on first use, so that `loraga --help` and `merge` do not pay for torch.
 _HOMES = {
     "LoraGACallback": "integrations.callback",
+    "create_optimizer": "optim.create",
     "export": "serving.exporting",
     "init": "api",
     "inspect": "checkpoint.describe",

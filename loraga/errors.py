@@ -1,6 +1,7 @@
 """The one error type, the one warning type, and wording that their messages share."""
 
 import difflib
+import sys
 import traceback
 import warnings
 from collections.abc import Iterable
@@ -20,9 +21,9 @@ class LoraGAWarning(UserWarning):
 def warn(message: str) -> None:
     # Point at the user's line, however deep in the package the warning starts.
     package = str(Path(__file__).parent)
-    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(None))
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     depth = next((i for i, filename in enumerate(frames) if not filename.startswith(package)), 0)
-    warnings.warn(message, LoraGAWarning, stacklevel=depth + 2)
+    warnings.warn(message, LoraGAWarning, stacklevel=depth + 1)
 
 
 def listed(names: Iterable[str], most: int = 6) -> str:

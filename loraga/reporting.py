@@ -1,19 +1,24 @@
 """What an initialisation did, as plain data, a table and a plot."""
 
 import html
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from loraga.errors import import_extra, readable_size
 
 
+def from_known_fields(cls: Any, data: dict[str, Any]) -> Any:
+    """A later release may have added fields."""
+    return cls(**{field.name: data[field.name] for field in fields(cls) if field.name in data})
+
+
 @dataclass(frozen=True)
 class LayerReport:
     name: str
     rank: int
-    init: str  # "lora-ga", "padded" or "plain"
-    reason: str | None  # why it is not "lora-ga"
+    init: str  # the recipe's name, "padded" or "plain"
+    reason: str | None  # why it is not the recipe's
     singular_values: list[float]  # of the mean gradient, largest first
 
 
@@ -40,9 +45,9 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Report":
-        layers = [LayerReport(**layer) for layer in data["layers"]]
-        memory = {place: MemoryReport(**usage) for place, usage in data["memory"].items()}
-        return cls(**{**data, "layers": layers, "memory": memory})
+        layers = [from_known_fields(LayerReport, layer) for layer in data["layers"]]
+        memory = {place: from_known_fields(MemoryReport, usage) for place, usage in data["memory"].items()}
+        return from_known_fields(cls, {**data, "layers": layers, "memory": memory})
 
     def summary(self) -> str:
         fallbacks = sum(layer.reason is not None for layer in self.layers)
@@ -78,23 +83,24 @@ class Report:
         pyplot.close(figure)  # or a notebook shows it twice
         return figure
 
-    def _table(self) -> list[list[str]]:
-        rows = [["layer", "rank", "leading singular values", "init"]]
-        for layer in self.layers:
-            leading = " ".join(f"{value:.3g}" for value in layer.singular_values[:4])
-            init = f"{layer.init}: {layer.reason}" if layer.reason else layer.init
-            rows.append([layer.name, str(layer.rank), leading, init])
-        return rows
+    def _table(self, style: str) -> str:
+        from tabulate import tabulate  # slow to import
+
+        rows = [
+            [
+                layer.name,
+                layer.rank,
+                " ".join(f"{value:.3g}" for value in layer.singular_values[:4]),
+                f"{layer.init}: {layer.reason}" if layer.reason else layer.init,
+            ]
+            for layer in self.layers
+        ]
+        return tabulate(
+            rows, ["layer", "rank", "leading singular values", "init"], style, disable_numparse=True
+        )
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
-        return "\n".join([*lines, "", self.summary()])
+        return f"{self._table('plain')}\n\n{self.summary()}"
 
     def _repr_html_(self) -> str:
-        rows = ""
-        for index, row in enumerate(self._table()):
-            tag = "td" if index else "th"
-            rows += "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in row) + "</tr>"
-        return f"<pre>{html.escape(self.summary())}</pre><table>{rows}</table>"
+        return f"<pre>{html.escape(self.summary())}</pre>{self._table('html')}"

@@ -1,35 +1,41 @@
-"""`resume`: from a saved rank-2r adapter back to a model that trains at rank r."""
+"""`resume`: from a saved adapter back to a model that trains on at rank r."""
 
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
-from safetensors.torch import load_file
+from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor, nn
 
-from loraga.adapter import install
-from loraga.adapter.config import resized_copy
+from loraga.adapter import install, start
+from loraga.adapter.config import with_sizes
 from loraga.adapter.split import state
-from loraga.adapter.split.guards import adapter_parameters
+from loraga.adapter.split.containers import split_of
+from loraga.adapter.split.guards import adapter_parameters, loading_from
 from loraga.adapter.split.offset import move_into_weights
+from loraga.adapter.split.selfcheck import check_a_layer_computes_right
+from loraga.checkpoint import diffusers_files
+from loraga.checkpoint.extras import read_adapter
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import KEY_PREFIX, Checkpoint, check_same_size
-from loraga.checkpoint.record import resized
+from loraga.checkpoint.sizes import resized
+from loraga.compat.peft_private import lora_config_from
 from loraga.distributed.sharding import editing, full_shape, gathered
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
-from loraga.maths.halves import SIDES
+from loraga.maths.halves import SIDES, Layout
 from loraga.model import refusals
 from loraga.model.snapshot import restored_on_error
-from loraga.model.subject import Subject, find_peft_model, open_subject, strip_wrappers
+from loraga.model.subject import Subject, has_adapter, open_subject, strip_wrappers
 from loraga.planning import preflight
+from loraga.recipes import RECIPES
 from loraga.settings import Settings
 
 
 def resume(
     base_model: nn.Module, path: str | Path, *, offset: str | None = None, adapter_name: str | None = None
-) -> PeftModel:
-    """Continue a run: A, B and the offset are restored, and no data is needed.
+) -> Any:
+    """Continue a run of any recipe. No data is needed.
 
     Args:
         base_model: the original base model, in any dtype or quantised. It may already have a fresh adapter
@@ -39,54 +45,87 @@ def resume(
         adapter_name: the adapter to read from a folder that holds several, and its name on the model.
     """
     checkpoint = Checkpoint.find(path, adapter_name, latest=True)
-    if offset is not None:
-        Settings(offset=offset)
-    with restored_on_error(strip_wrappers(base_model)):
-        if find_peft_model(base_model) is None:
-            subject = open_subject(
-                base_model, _trained_config(checkpoint), adapter_name or checkpoint.adapter
-            )
-        else:
+    recipe = checkpoint.record.recipe if checkpoint.record else _recipe_by_tensors(checkpoint)
+    Settings(recipe=recipe, offset=offset or "adapter")
+    with restored_on_error(strip_wrappers(base_model)) as undo:
+        if has_adapter(base_model):
             subject = open_subject(base_model, None, adapter_name)
+        else:
+            subject = open_subject(
+                base_model, _trained_config(checkpoint, recipe), adapter_name or checkpoint.adapter
+            )
         preflight.check_fresh(subject)
-        settings = Settings(offset=offset or _recorded_offset(checkpoint, subject))
+        settings = Settings(recipe=recipe, offset=offset or _recorded_offset(checkpoint, subject))
         preflight.check_offset(subject, settings)
         record = preflight.new_record(subject, settings, Team())
-        install.attach(subject, record)
+        install.attach(subject, record, undo)
         check_same_size(checkpoint.config, vars(subject.config), checkpoint.folder)
-        tensors = load_file(checkpoint.weights)
+        prefix = subject.host.key_prefix
+        tensors = {
+            prefix + key.removeprefix(KEY_PREFIX): each for key, each in read_adapter(checkpoint).items()
+        }
         _check_tensors(subject, tensors, checkpoint.folder)
         if checkpoint.record is None:
             warn(f"{checkpoint.folder} has no loraga.json, so the base model's weights cannot be checked.")
             record.settings = {"offset": settings.offset}
         else:
-            check_same_base(checkpoint.record.fingerprint, record.fingerprint, str(checkpoint.folder))
-            subject.config.record = checkpoint.record.continued(settings.offset)
-
-        saved_base = [p for name, p in subject.peft_model.named_parameters() if name in tensors]
-        with editing(list(dict.fromkeys(adapter_parameters(subject.peft_model) + saved_base))):
-            set_peft_model_state_dict(subject.peft_model, tensors, subject.adapter)
+            check_same_base(checkpoint.base_fingerprint, record.fingerprint, str(checkpoint.folder))
+            subject.config.take_over(checkpoint.record, checkpoint.folder)
+        _load(subject, tensors, checkpoint.folder, undo)
         if settings.offset == "weights":
             for target in subject.targets:
-                move_into_weights(target)
+                move_into_weights(target, undo)
     return subject.given
 
 
-def _trained_config(checkpoint: Checkpoint) -> LoraConfig:
-    if not _has_even_ranks(checkpoint.config):
+def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: ExitStack) -> None:
+    model = subject.host.model
+    saved_base = [p for name, p in model.named_parameters(remove_duplicate=False) if name in tensors]
+    written = list(dict.fromkeys(adapter_parameters(model) + saved_base))
+    for parameter in written:
+        start.remember(parameter, undo)
+    statuses = [split_of(target).status for target in subject.targets if subject.config.record.split]
+    for status in statuses:
+        undo.callback(setattr, status, "pending", True)
+    with editing(written), loading_from(folder, subject.targets):
+        set_peft_model_state_dict(model, tensors, subject.adapter)
+    for status in statuses:
+        status.pending = False
+    if statuses:
+        check_a_layer_computes_right(subject.targets)
+
+
+def _recipe_by_tensors(checkpoint: Checkpoint) -> str:
+    """diffusers' `save_lora_weights` never sees the model, so it cannot write loraga.json. Its file is a
+    plain LoRA unless it has a frozen half. Elsewhere a plain LoRA is somebody else's, and is refused."""
+    if checkpoint.weights.name != diffusers_files.WEIGHTS_FILE:
+        return "lora-ga"
+    tensors = read_adapter(checkpoint)
+    for pair in checkpoint.pairs:
+        layout = Layout(groups=pair.a.shape[0] // pair.b.shape[1])
+        if pair.b.shape[1] % 2 or not layout.halves_of({side: tensors[pair.key(side)] for side in SIDES}, {}):
+            return "whitened"
+    return "lora-ga"
+
+
+def _trained_config(checkpoint: Checkpoint, recipe: str) -> LoraConfig:
+    if checkpoint.record is not None:
+        sizes = checkpoint.record.trained
+    elif not RECIPES[recipe].has_offset:
+        sizes = resized(checkpoint.config, 1)
+    elif any(
+        r % 2 for r in (checkpoint.config["r"], *(checkpoint.config.get("rank_pattern") or {}).values())
+    ):
         raise LoraGAError(
             f"{checkpoint.folder} is not a LoRA-GA run: its rank is odd. Load a plain LoRA with "
             "PeftModel.from_pretrained."
         )
-    config = resized_copy(LoraConfig.from_pretrained(str(checkpoint.folder)), 0.5)
+    else:
+        sizes = resized(checkpoint.config, 0.5)
+    config = with_sizes(lora_config_from(checkpoint.config), sizes)
     config.inference_mode = False
     config.base_model_name_or_path = None  # the weights are checked instead; the name may have moved
     return config
-
-
-def _has_even_ranks(config: dict[str, Any]) -> bool:
-    sizes = resized(config, 1)
-    return all(rank % 2 == 0 for rank in (sizes["r"], *sizes["rank_pattern"].values()))
 
 
 def _recorded_offset(checkpoint: Checkpoint, subject: Subject) -> str:
@@ -101,12 +140,12 @@ def _recorded_offset(checkpoint: Checkpoint, subject: Subject) -> str:
 
 def _check_tensors(subject: Subject, tensors: dict[str, Tensor], folder: Path) -> None:
     """Everything that loading could trip over, before it writes anything."""
-    for target in subject.targets:
-        stem = f"{KEY_PREFIX}{target.path}."
+    for target in subject.targets if subject.config.record.split else []:
+        stem = f"{subject.host.key_prefix}{target.path}."
         keys = {side: stem + target.container_name(side) for side in SIDES}
         saved = {side: tensors.get(key, tensors.get(f"{key}.weight")) for side, key in keys.items()}
         state.checked_halves(target, saved)
-    model = subject.peft_model
+    model = subject.host.model
     with gathered(adapter_parameters(model)):
         needed = get_peft_model_state_dict(model, adapter_name=subject.adapter, save_embedding_layers=False)
         shapes = {key: tuple(tensor.shape) for key, tensor in needed.items()}

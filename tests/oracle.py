@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 from peft import PeftModel, get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers.pytorch_utils import Conv1D
 
 from tests import tiny
@@ -118,3 +119,19 @@ def unchanged(model):
     yield
     after = everything_about(model)
     assert [part for part in before if before[part] != after[part]] == []
+
+
+def read_save(folder):
+    """A save's tensors as `get_peft_model_state_dict` gives them, worked out from docs/format.md."""
+    tensors, extras = (load_file(folder / name) for name in ("adapter_model.safetensors", "loraga.tensors"))
+    for key, half in extras.items():
+        name, _, part = key.rpartition(".")
+        if part == "A":
+            a = tensors[key := f"base_model.model.{name}.lora_A.weight"]
+            assert torch.equal(a[: len(half)], half - a[len(half) :])
+            tensors[key] = torch.cat([half, a[len(half) :]])
+        elif part == "B0":
+            b, change = tensors[key := f"base_model.model.{name}.lora_B.weight"].chunk(2, dim=1)
+            assert torch.equal(change, b - half)
+            tensors[key] = torch.cat([b, -half], 1)
+    return tensors

@@ -49,4 +49,4 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
     assert (packages / "loraga/py.typed").exists()
     assert "reloaded by stock PEFT" in run("env/bin/loraga", "demo", "--model", model_folder, "--steps", 2)
     run("env/bin/loraga", "init", ROOT / "configs/smollm2-cpu.yaml", f"model={model_folder}", "output=first")
-    assert "LoRA-GA, format 1" in run("env/bin/python", "-m", "loraga", "inspect", "first")
+    assert "LoRA-GA, format 2" in run("env/bin/python", "-m", "loraga", "inspect", "first")

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import loraga
-from loraga import memory
+from loraga.planning import memory
 from tests import oracle, tiny
 
 

@@ -86,10 +86,16 @@ def default_loss(model, batch):
 def train(model, data, loss_fn=default_loss, rate=0.02):
     """Plain SGD, which has no state to carry over a resume."""
     optimizer = torch.optim.SGD([p for p in model.parameters() if p.requires_grad], rate)
+    return train_with(model, data, optimizer, loss_fn=loss_fn)
+
+
+def train_with(model, data, *steppers, loss_fn=default_loss):
+    """`steppers` are an optimizer and perhaps its schedule."""
     for batch in data:
         loss_fn(model.train(), batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for stepper in steppers:
+            stepper.step()
+        steppers[0].zero_grad()
     return model.eval()
 
 

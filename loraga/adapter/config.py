@@ -1,4 +1,4 @@
-"""The config that sits on an initialised model: rank 2r, and saved with `loraga.json` beside it."""
+"""The config that sits on an initialised model. It saves loraga's own files beside itself."""
 
 import copy
 from pathlib import Path
@@ -6,30 +6,67 @@ from typing import Any
 
 from peft import LoraConfig
 
-from loraga.checkpoint.record import RECORD_FILE, Record, resized
+from loraga.adapter.whitening import Whitening
+from loraga.checkpoint.extras import read_extras, write_extras
+from loraga.checkpoint.fingerprint import check_same_base
+from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
+from loraga.checkpoint.record import RECORD_FILE, Record, read_json
+from loraga.checkpoint.sizes import Sizes
+from loraga.errors import LoraGAError
 
 
-class WidenedConfig(LoraConfig):
+class RecordedConfig(LoraConfig):
     # Not dataclass fields: stock PEFT warns of unknown keys in adapter_config.json, and a config that
     # PEFT derives from this one with `dataclasses.replace` describes some other adapter.
     record: Record | None = None
+    whitening = Whitening()
     origin: str | None = None  # the adapter that it was made for
 
     @classmethod
-    def of(cls, config: LoraConfig) -> Any:
-        widened = resized_copy(config, 2)
-        widened.__class__ = cls
-        return widened
+    def of(cls, config: LoraConfig, sizes: Sizes) -> Any:
+        ours = with_sizes(config, sizes)
+        ours.__class__ = cls
+        return ours
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)
+        self.save_own_files(Path(save_directory))
+
+    def save_own_files(self, folder: Path) -> None:
+        write_extras(folder, self.whitening)
         if self.record is None:
-            (Path(save_directory) / RECORD_FILE).unlink(missing_ok=True)
+            (folder / RECORD_FILE).unlink(missing_ok=True)
         else:
-            self.record.write(Path(save_directory))
+            self.record.write(folder)
+
+    def take_over(self, record: Record, folder: Path) -> None:
+        """Carry on with the run that was saved in `folder`."""
+        offset = self.record.settings.get("offset", "adapter") if self.record else "adapter"
+        self.whitening = Whitening({} if record.split else read_extras(folder))
+        self.record = record.continued(offset)
 
 
-def resized_copy(config: LoraConfig, factor: float) -> LoraConfig:
+WidenedConfig = RecordedConfig  # its name in models that the first release pickled
+
+
+def with_sizes(config: LoraConfig, sizes: Sizes) -> LoraConfig:
     config = copy.deepcopy(config)
-    vars(config).update(resized(vars(config), factor))
+    vars(config).update(sizes)
     return config
+
+
+def record_to_continue(config: Any, folder: Path) -> Record | None:
+    """The record of the checkpoint in `folder`, for an adapter that is to load it. Refuses another run's."""
+    ours = getattr(config, "record", None)
+    if ours is None or not (folder / CONFIG_FILE).is_file():
+        return None
+    theirs = Record.read(folder)
+    if theirs is not None and theirs.recipe != ours.recipe:
+        raise LoraGAError(
+            f"{folder} is a run of recipe={theirs.recipe!r}, and this model is set up for {ours.recipe!r}. "
+            "Use the run's recipe, or loraga.resume(base_model, path)."
+        )
+    check_same_size(read_json(folder / CONFIG_FILE), vars(config), folder)
+    if theirs is not None:
+        check_same_base(theirs.fingerprint, ours.fingerprint, str(folder))
+    return theirs

@@ -2,42 +2,96 @@
 
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
-from loraga.adapter.config import WidenedConfig
+from loraga.adapter import start
+from loraga.adapter.config import RecordedConfig
 from loraga.adapter.split import layers, offset
+from loraga.adapter.split.containers import Status
 from loraga.adapter.split.guards import guard
+from loraga.adapter.split.selfcheck import check_a_layer_computes_right
+from loraga.adapter.whitening import Whitening
 from loraga.checkpoint.record import Record
+from loraga.checkpoint.sizes import Sizes
+from loraga.compat import peft_private
+from loraga.model.hosts import DiffusersHost
 from loraga.model.subject import Subject
+from loraga.model.targets import Target
 
 
 @dataclass
 class Plan:
-    starts: dict[str, layers.Start]  # by Target.name
+    starts: dict[str, start.Start]  # by Target.name
     record: Record
+    whitening: Whitening
 
 
-def attach(subject: Subject, record: Record) -> None:
-    """Widen the model to rank 2r, ready for `install` or for a checkpoint to be loaded."""
-    for target in subject.targets:
-        layers.attach(target)
-    config = subject.config if is_attached(subject) else WidenedConfig.of(subject.config)
+def attach(subject: Subject, record: Record, undo: ExitStack) -> None:
+    """Get the model ready for `install`, or for a checkpoint to be loaded. It computes what it did."""
+    config = subject.config
+    if is_attached(subject):  # the caller's snapshot does not look inside the config
+        undo.callback(vars(config).update, record=config.record, whitening=config.whitening)
+    else:
+        status = Status()
+        for target in subject.targets:
+            if subject.host.needs_unit_scaling:
+                target.layer.scaling[subject.adapter] = 1.0
+            if record.split:
+                layers.attach(target, status)
+            restate_alpha(target, record.saved_sizes)
+        config = RecordedConfig.of(config, record.saved_sizes)
     config.record, config.origin = record, subject.adapter
-    subject.peft_model.peft_config[subject.adapter] = config
-    guard(subject.peft_model)
+    subject.host.configs[subject.adapter] = config
+    if record.split:
+        guard(subject.host)
+    if isinstance(subject.host, DiffusersHost):
+        vars(subject.host.model)["save_lora_adapter"] = partial(_save_lora_adapter, subject.host.model)
+
+
+def _save_lora_adapter(
+    model: Any, save_directory: str, adapter_name: str = "default", *args: Any, **kwargs: Any
+) -> None:
+    """diffusers never calls the config's own save, which is what writes our files."""
+    type(model).save_lora_adapter(model, save_directory, adapter_name, *args, **kwargs)
+    if isinstance(config := model.peft_config[adapter_name], RecordedConfig):
+        config.save_own_files(Path(save_directory))
+
+
+def restate_alpha(target: Target, sizes: Sizes) -> None:
+    """PEFT works a layer's scaling out again from these, after `rescale_adapter_scale` for one."""
+    layer, rslora = target.layer, sizes["use_rslora"]
+    layer.lora_alpha[target.adapter] = target.scaling * layer.r[target.adapter] ** (0.5 if rslora else 1)
+    peft_private.set_rslora(layer, target.adapter, rslora)
 
 
 def is_attached(subject: Subject) -> bool:
     return getattr(subject.config, "record", None) is not None
 
 
-def install(subject: Subject, plan: Plan) -> None:
-    """If this is interrupted it puts the values back; the caller's snapshot puts back the structure."""
-    attach(subject, plan.record)
-    with ExitStack() as undo:
+def is_initialised(subject: Subject) -> bool:
+    if not is_attached(subject):
+        return False
+    if subject.config.record.split:
+        return not any(map(layers.is_pending, subject.targets))
+    return (
+        subject.config.record.report is not None or "iters" not in subject.config.record.settings
+    )  # resumed
+
+
+def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
+    """`undo` collects what puts the values back. The caller's snapshot puts back the structure."""
+    if subject.host.needs_unit_scaling:
+        for target in subject.targets:  # Adam's steps then move the weight as far as they would have
+            for factor in plan.starts[target.name].factors.values():
+                factor *= target.scaling
+    attach(subject, plan.record, undo)
+    subject.config.whitening = plan.whitening
+    for target in subject.targets:
+        (layers.write if plan.record.split else start.write)(target, plan.starts[target.name], undo)
+    if plan.record.split:
+        check_a_layer_computes_right(subject.targets)
+    if plan.record.settings["offset"] == "weights":
         for target in subject.targets:
-            layers.write(target, plan.starts[target.name], undo)
-        if plan.record.settings["offset"] == "weights":
-            for target in subject.targets:
-                undo.callback(offset.release, target.layer)
-                offset.move_into_weights(target)
-        undo.pop_all()
+            offset.move_into_weights(target, undo)

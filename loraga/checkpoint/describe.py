@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from loraga.checkpoint.folder import Checkpoint
-from loraga.checkpoint.record import FORMAT_VERSION, offsets_the_base
+from loraga.checkpoint.record import offsets_the_base
 from loraga.errors import listed, readable_size
 
 
@@ -30,7 +30,10 @@ def inspect(checkpoint: str | Path) -> str:
         facts["Run"] = "no loraga.json; resume tells from the tensors whether it is a LoRA-GA run"
     else:
         trained = record.trained
-        facts["Run"] = f"LoRA-GA, format {FORMAT_VERSION}, r={trained['r']}, alpha={trained['lora_alpha']:g}"
+        facts["Run"] = (
+            f"{'LoRA-GA' if record.recipe == 'lora-ga' else record.recipe}, format {record.format_version}, "
+            f"r={trained['r']}, alpha={trained['lora_alpha']:g}{', rsLoRA' * trained['use_rslora']}"
+        )
         facts["Settings"] = ", ".join(f"{name}={value}" for name, value in record.settings.items())
         if record.report is not None:
             facts["Init"] = record.report.summary().partition("\n")[0]

@@ -9,14 +9,26 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from loraga.checkpoint import diffusers_files
+from loraga.checkpoint.fingerprint import Sample
 from loraga.checkpoint.locations import local_folder
-from loraga.checkpoint.record import RECORD_FILE, UNSUPPORTED_VARIANTS, Record, read_json, resized, same_size
+from loraga.checkpoint.record import (
+    CONFIG_FILE,
+    EXTRAS_FILE,
+    RECORD_FILE,
+    UNSUPPORTED_VARIANTS,
+    Record,
+    read_json,
+)
+from loraga.checkpoint.sizes import same_size
 from loraga.checkpoint.tensorfile import Entry, read_entries
 from loraga.errors import LoraGAError, listed, suggest, warn
 
-CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 TRAINER_STATE = "trainer_state.json"
+TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.spm")
+TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
+GENERATION_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, "*processor_config.json", "generation_config.json")
 KEY_PREFIX = "base_model.model."
 _FACTOR_KEY = re.compile(r"(?P<path>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
 
@@ -30,6 +42,14 @@ class Pair:
     b: Entry
     is_embedding: bool
 
+    def key(self, side: str) -> str:
+        """PEFT's key for a factor. An entry's own `key` is the file's."""
+        return (
+            KEY_PREFIX
+            + self.path
+            + (f".lora_embedding_{side}" if self.is_embedding else f".lora_{side}.weight")
+        )
+
 
 @dataclass
 class Checkpoint:
@@ -39,7 +59,8 @@ class Checkpoint:
     adapter: str
     config: dict[str, Any]
     record: Record | None
-    entries: dict[str, Entry]
+    entries: dict[str, Entry]  # by PEFT's keys
+    weights: Path
 
     @classmethod
     def find(cls, source: str | Path, adapter: str | None = None, *, latest: bool = False) -> "Checkpoint":
@@ -48,8 +69,11 @@ class Checkpoint:
         A Trainer folder may hold a final save too. That is taken, as PEFT takes it, unless `latest` is set
         and a checkpoint was written after it.
         """
-        patterns = [f"*{name}" for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE)]
-        root = local_folder(source, [*patterns, "*token*", "*.jinja"], ignored=["*checkpoint*/*"])
+        patterns = [
+            f"*{name}"
+            for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE, EXTRAS_FILE, diffusers_files.WEIGHTS_FILE)
+        ]
+        root = local_folder(source, [*patterns, *GENERATION_FILES], ignored=["*checkpoint*/*"])
         newest = cls._newest_step(root, adapter)
         try:
             own = cls._open(root, adapter)
@@ -66,12 +90,11 @@ class Checkpoint:
 
     @classmethod
     def _newest_step(cls, root: Path, adapter: str | None) -> "Checkpoint | None":
-        steps = [
-            path for path in root.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()
-        ]
-        steps.sort(key=lambda path: int(path.name.partition("-")[2]), reverse=True)
+        steps = trainer_steps(root)
         for number, step in enumerate(steps):
             try:
+                if (step / diffusers_files.WEIGHTS_FILE).exists():  # its scripts use accelerate, not Trainer
+                    return cls._open(step, adapter)
                 read_json(step / TRAINER_STATE)  # Trainer writes it last
             except LoraGAError:
                 warn(f"Skipping {step}, which is incomplete: it has no readable {TRAINER_STATE}.")
@@ -90,6 +113,9 @@ class Checkpoint:
 
     @classmethod
     def _open(cls, root: Path, adapter: str | None) -> "Checkpoint":
+        if (weights := root / diffusers_files.WEIGHTS_FILE).exists() and not (root / CONFIG_FILE).exists():
+            config, entries = diffusers_files.read(weights, KEY_PREFIX)
+            return cls(root, "default", config, _matching_record(root, config), entries, weights)
         folder = _adapter_folder(root, adapter)
         config = read_json(folder / CONFIG_FILE)
         if config.get("peft_type") != "LORA" or not _has_sizes(config):
@@ -98,18 +124,16 @@ class Checkpoint:
             raise LoraGAError(
                 f"{folder} is pickled, and is not opened. Save it with safe_serialization=True."
             )
-        record = Record.read(folder)
-        if record and not same_size({**config, **record.trained}, {**config, **resized(config, 0.5)}):
-            raise LoraGAError(
-                f"{folder}: {CONFIG_FILE} has another rank or alpha than the run in {RECORD_FILE}. One of "
-                "them was edited, or is left over from another run."
-            )
+        record = _matching_record(folder, config)
         name = "default" if folder == root else folder.name
-        return cls(folder, name, config, record, read_entries(folder / WEIGHTS_FILE))
+        stored = read_entries(folder / WEIGHTS_FILE)
+        entries = {KEY_PREFIX + key.removeprefix(KEY_PREFIX): entry for key, entry in stored.items()}
+        return cls(folder, name, config, record, entries, folder / WEIGHTS_FILE)
 
     @property
-    def weights(self) -> Path:
-        return self.folder / WEIGHTS_FILE
+    def run_folder(self) -> Path:
+        """Where the tokenizer is. PEFT puts an adapter with a name of its own one level down."""
+        return self.folder if self.adapter == "default" else self.folder.parent
 
     @cached_property
     def pairs(self) -> list[Pair]:
@@ -129,6 +153,13 @@ class Checkpoint:
         """What is not a factor, by its key in the base model: saved modules, biases, DoRA magnitudes."""
         keys = {key.removeprefix(KEY_PREFIX): entry for key, entry in self.entries.items()}
         return {key: entry for key, entry in keys.items() if not _FACTOR_KEY.fullmatch(key)}
+
+    @property
+    def base_fingerprint(self) -> dict[str, Sample]:
+        """Without the weights that the adapter brings along, such as embeddings with added tokens."""
+        brought = {key.replace(".base_layer", "").removesuffix(".weight") for key in self.others}
+        recorded = self.record.fingerprint if self.record else {}
+        return {name: sample for name, sample in recorded.items() if name not in brought}
 
     def scaling(self, pair: Pair, name: str, experts: int = 1) -> float:
         """`name` is the module's or, for `target_parameters`, the parameter's name in the base model."""
@@ -154,9 +185,24 @@ class Checkpoint:
         return next(matches, self.config[default])
 
 
-def check_same_size(saved: dict[str, Any], live: dict[str, Any], folder: Path) -> None:
-    """Both are rank-2r configs."""
-    if not _has_sizes(saved) or not same_size(saved, live) or saved.get("use_rslora") != live["use_rslora"]:
+def trainer_steps(root: Path) -> list[Path]:
+    """The checkpoint-N folders, newest first."""
+    steps = [path for path in root.iterdir() if re.fullmatch(r"checkpoint-\d+", path.name) and path.is_dir()]
+    return sorted(steps, key=lambda path: int(path.name.partition("-")[2]), reverse=True)
+
+
+def _matching_record(folder: Path, config: dict[str, Any]) -> Record | None:
+    record = Record.read(folder)
+    if record and not same_size(record.saved_sizes, config):
+        raise LoraGAError(
+            f"{folder}: {CONFIG_FILE} has another rank or alpha than the run in {RECORD_FILE}. One of "
+            "them was edited, or is left over from another run."
+        )
+    return record
+
+
+def check_same_size(saved: dict[str, Any], live: dict[str, Any], folder: Path | str) -> None:
+    if not _has_sizes(saved) or not same_size(saved, live):
         fields = ("r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern")
         theirs, ours = (", ".join(f"{k}={config.get(k)}" for k in fields) for config in (saved, live))
         raise LoraGAError(

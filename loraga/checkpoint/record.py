@@ -1,19 +1,21 @@
-"""`loraga.json`, and the arithmetic between a trained config and the rank-2r one that is saved."""
+"""`loraga.json`: what a checkpoint holds beyond PEFT's own files."""
 
 import json
-import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from loraga.checkpoint.fingerprint import Sample
+from loraga.checkpoint.sizes import Sizes, portable, resized
 from loraga.errors import LoraGAError
-from loraga.reporting import Report
+from loraga.reporting import Report, from_known_fields
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+CONFIG_FILE = "adapter_config.json"
 RECORD_FILE = "loraga.json"
-SIZE_FIELDS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern")
+EXTRAS_FILE = "loraga.tensors"
+SIZE_FIELDS = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 # LoraConfig fields under which a layer's update is no longer the product of its factors.
 UNSUPPORTED_VARIANTS = (
     "alora_invocation_tokens",
@@ -26,14 +28,31 @@ UNSUPPORTED_VARIANTS = (
 )
 
 
+@dataclass(frozen=True)
+class Terrain:
+    """What the init learned of the loss, for choosing a learning rate."""
+
+    steepness: float  # see `planning.factors.steepness`
+    tokens: float  # in a batch; 0 if only fused experts were adapted
+    ranks: int  # that had batches of their own
+
+
 @dataclass
 class Record:
-    trained: dict[str, Any]  # r, lora_alpha, rank_pattern and alpha_pattern before they were doubled
+    trained: Sizes  # as the user gave them
     settings: dict[str, Any]
     fingerprint: dict[str, Sample]
     # For each `target_parameters` layer, by its path: the parameter's name and its number of experts.
     fused: dict[str, dict[str, Any]] = field(default_factory=dict)
     report: Report | None = None
+    recipe: str = "lora-ga"
+    split: bool = True  # whether the adapter has a frozen half, and so twice the trained rank
+    terrain: Terrain | None = None
+    format_version: int = FORMAT_VERSION  # that it was read from
+
+    @property
+    def saved_sizes(self) -> Sizes:
+        return portable(resized(self.trained, 2 if self.split else 1))
 
     def continued(self, offset: str) -> "Record":
         """For the same run, resumed in the given offset mode."""
@@ -42,8 +61,22 @@ class Record:
     def write(self, folder: Path) -> None:
         # Under several processes each may write the same folder, so none may leave half a file.
         partial = folder / f".{RECORD_FILE}.{os.getpid()}"
-        partial.write_text(json.dumps({"format_version": FORMAT_VERSION, **asdict(self)}), encoding="utf-8")
+        partial.write_text(json.dumps(asdict(self) | {"format_version": FORMAT_VERSION}), encoding="utf-8")
         partial.replace(folder / RECORD_FILE)
+
+    @classmethod
+    def of(cls, data: dict[str, Any]) -> "Record":
+        return cls(
+            trained={name: data["trained"][name] for name in SIZE_FIELDS},
+            settings=dict(data["settings"]),
+            fingerprint={name: Sample(**sample) for name, sample in data["fingerprint"].items()},
+            fused=dict(data["fused"]),
+            report=data["report"] and Report.from_dict(data["report"]),
+            recipe=str(data["recipe"]),
+            split=bool(data["split"]),
+            terrain=data.get("terrain") and from_known_fields(Terrain, data["terrain"]),
+            format_version=data["format_version"],
+        )
 
     @classmethod
     def read(cls, folder: Path) -> "Record | None":
@@ -58,20 +91,22 @@ class Record:
                 "Upgrade loraga."
             )
         try:
-            if version != FORMAT_VERSION:
+            if version == 1:
+                data = _from_format_1(data, folder)
+            elif version != FORMAT_VERSION:
                 raise ValueError(f"format_version is {version!r}")
-            return cls(
-                trained={name: data["trained"][name] for name in SIZE_FIELDS},
-                settings=dict(data["settings"]),
-                fingerprint={name: Sample(**sample) for name, sample in data["fingerprint"].items()},
-                fused=dict(data["fused"]),
-                report=data["report"] and Report.from_dict(data["report"]),
-            )
+            return cls.of(data)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise LoraGAError(
                 f"{path} is damaged ({error!r}). Restore it, or delete it to go on without the base "
                 "model check."
             ) from error
+
+
+def _from_format_1(data: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """It had one recipe, and left rsLoRA to the adapter's config."""
+    rslora = bool(read_json(folder / CONFIG_FILE).get("use_rslora"))
+    return data | {"recipe": "lora-ga", "split": True, "trained": data["trained"] | {"use_rslora": rslora}}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -87,28 +122,3 @@ def read_json(path: Path) -> dict[str, Any]:
 def offsets_the_base(init_lora_weights: object) -> bool:
     """Whether this value of PEFT's `init_lora_weights` changes the base weights."""
     return str(init_lora_weights).lower().startswith(("pissa", "olora", "corda", "astra", "lora_ga", "loftq"))
-
-
-def resized(config: dict[str, Any], factor: float) -> dict[str, Any]:
-    """A config's ranks times `factor`, with the alphas that keep every layer's scaling the same."""
-    alpha_factor = math.sqrt(factor) if config.get("use_rslora") else factor
-
-    def alpha(value: float) -> float:
-        scaled = value * alpha_factor
-        return round(scaled) if math.isclose(scaled, round(scaled), rel_tol=1e-12) else scaled
-
-    return {
-        "r": int(config["r"] * factor),
-        "lora_alpha": alpha(config["lora_alpha"]),
-        "rank_pattern": {key: int(r * factor) for key, r in (config.get("rank_pattern") or {}).items()},
-        "alpha_pattern": {key: alpha(value) for key, value in (config.get("alpha_pattern") or {}).items()},
-    }
-
-
-def same_size(first: dict[str, Any], second: dict[str, Any]) -> bool:
-    """Whether two configs have the same ranks and alphas, to rounding."""
-
-    def rounded(config: dict[str, Any]) -> Any:
-        return json.loads(json.dumps(resized(config, 1)), parse_float=lambda text: f"{float(text):.9g}")
-
-    return rounded(first) == rounded(second)

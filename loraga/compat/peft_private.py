@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from dataclasses import fields
 from typing import Any
 
 from peft import LoraConfig, LoraModel
@@ -10,11 +11,15 @@ from peft.tuners.lora import variants
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
+from loraga.compat.caller import calling_argument, calling_scope
+from loraga.errors import LoraGAError, listed
+
 ConvLayer = peft_layers._ConvNd
 EmbeddingLayer = peft_layers.Embedding
 AttentionLayer = peft_layers.MultiheadAttention
 ParameterLayer = peft_layers.ParamWrapper
 SavedModuleWrapper = AuxiliaryTrainingWrapper
+_HARMLESS_FIELDS = {"peft_version", "runtime_config", "qalora_group_size", "megatron_core"}
 
 
 def variant_name(layer: Any, adapter: str) -> str | None:
@@ -32,7 +37,7 @@ def set_active_adapters(layer: Any, adapters: list[str]) -> None:
 
 def stores_transposed(layer: Any) -> bool:
     """Whether a `target_parameters` layer's weight is [experts, d_in, d_out]."""
-    return layer._param_ndim == 3 and not layer._did_swap_in_out_features
+    return layer.get_param().ndim == 3 and not getattr(layer, "_did_swap_in_out_features", False)
 
 
 def layer_factories(config: LoraConfig) -> dict[type, Callable[..., nn.Module]] | None:
@@ -50,3 +55,29 @@ def create_layer(
     config = copy.copy(config)
     set_layer_factories(config, factories)
     return LoraModel._create_new_module(config, adapter, base_layer, **kwargs)
+
+
+def config_of_update(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The config behind a call of `update_layer` or of a layer factory, from its later arguments."""
+    given = (value for value in (*args, kwargs.get("config")) if isinstance(value, LoraConfig))
+    return next(given, None) or calling_argument("lora_config")  # PEFT 0.18 passes single fields
+
+
+def hotswap_under_way() -> tuple[Any, str] | None:
+    """The model and the adapter's name, if PEFT is about to overwrite that adapter's Parameters."""
+    scope = calling_scope("hotswap_adapter_from_state_dict", "peft")
+    return None if scope is None else (scope["model"], scope["adapter_name"])
+
+
+def set_rslora(layer: Any, adapter: str, rslora: bool) -> None:
+    if hasattr(layer, "use_rslora"):
+        layer.use_rslora[adapter] = rslora
+
+
+def lora_config_from(saved: dict[str, Any]) -> LoraConfig:
+    """A later PEFT's fields are dropped if they are switched off. One that is on could change the result."""
+    known = {field.name for field in fields(LoraConfig) if field.init} - {"runtime_config"}
+    unknown = {key for key, value in saved.items() if value and key not in known} - _HARMLESS_FIELDS
+    if unknown:
+        raise LoraGAError(f"The adapter uses {listed(sorted(unknown))}, which this PEFT lacks. Upgrade peft.")
+    return LoraConfig(**copy.deepcopy({key: value for key, value in saved.items() if key in known}))

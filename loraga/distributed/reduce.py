@@ -1,13 +1,13 @@
 """Adding up the ranks' estimates once, at the end, and sharing the factors that come of it."""
 
 import torch
+from torch import Tensor
 
 from loraga.distributed.team import Team
-from loraga.maths.estimators import Estimator
-from loraga.maths.factors import Factors
+from loraga.maths.sketches import Sketch
 
 
-def reduce_to(owner: int, estimator: Estimator, team: Team) -> None:
+def reduce_to(owner: int, sketch: Sketch, team: Team) -> None:
     """Leave the sum of all ranks' states on `owner`, and nothing on the others.
 
     Ranks merge in pairs up a tree, so each sends its state once, and none holds more than two.
@@ -16,25 +16,18 @@ def reduce_to(owner: int, estimator: Estimator, team: Team) -> None:
     step = 1
     while step < team.size:
         if position & step:
-            for tensor in estimator.state:
+            for tensor in sketch.state:
                 team.send(tensor, to=(team.rank - step) % team.size)
-            estimator.state = []
+            sketch.state = []
             return
         if position + step < team.size:
             source = (team.rank + step) % team.size
-            estimator.absorb([team.receive(tensor, source) for tensor in estimator.state])
+            sketch.absorb([team.receive(tensor, source) for tensor in sketch.state])
         step *= 2
 
 
-def broadcast_factors(
-    factors: Factors | None, shape: tuple[int, int, int], owner: int, team: Team
-) -> Factors:
-    """`owner`'s factors, bit for bit, in host memory. `shape` is (d_out, d_in, r)."""
-    d_out, d_in, rank = shape
-    sizes = [rank * d_in, d_out * rank, 2 * rank]
-    if factors is None:
-        flat = torch.empty(sum(sizes), dtype=torch.float32)
-    else:
-        flat = torch.cat([part.flatten() for part in (factors.a, factors.b, factors.singular_values)])
-    a, b, singular_values = team.broadcast(flat, owner).split(sizes)
-    return Factors(a.view(rank, d_in), b.view(d_out, rank), singular_values)
+def broadcast_all(tensors: list[Tensor], owner: int, team: Team) -> list[Tensor]:
+    """`owner`'s fp32 tensors, bit for bit, in host memory. The other ranks' give only the shapes."""
+    flat = team.broadcast(torch.cat([tensor.flatten() for tensor in tensors]), owner)
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Partial, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from loraga.compat.torch_versions import cut_into_shards, forget_unfinished_pass
 
 
 def is_zero3(parameter: Tensor) -> bool:
@@ -19,15 +21,24 @@ def is_partitioned(parameter: Tensor) -> bool:
     return is_zero3(parameter) and parameter.numel() == 0
 
 
-def has_master_copy(module: nn.Module) -> bool:
-    """Whether an engine may keep the module's weight in fp32 elsewhere, whatever its dtype here."""
-    return hasattr(module, "_is_fsdp_managed_module") or any(
-        hasattr(module.weight, name) for name in ("ds_id", "_hp_mapping")
-    )
+def has_master_copy(parameter: Tensor) -> bool:
+    """Whether DeepSpeed keeps the parameter in fp32 elsewhere, whatever its dtype here."""
+    return is_zero3(parameter) or hasattr(parameter, "_hp_mapping")
+
+
+def is_under_fsdp(module: nn.Module) -> bool:
+    return hasattr(module, "_is_fsdp_managed_module")
 
 
 def full_shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def compute_device(parameter: Tensor) -> torch.device:
+    """Where a parameter is while it is used. FSDP may keep the shards themselves on the host."""
+    if isinstance(parameter, DTensor) and parameter.device.type != parameter.device_mesh.device_type:
+        return torch.empty(0, device=parameter.device_mesh.device_type).device  # with the current index
+    return parameter.device
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -36,14 +47,18 @@ def local(tensor: Tensor) -> Tensor:
 
 def whole(tensor: Tensor) -> Tensor:
     """A collective, if the tensor is sharded."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    on_device: Any = tensor.to(compute_device(tensor))
+    return on_device.full_tensor()
 
 
 def sharded_like(value: Tensor, parameter: Tensor) -> Tensor:
     """`value`, which every rank holds whole, in the parameter's placement. Nothing is sent."""
     if not isinstance(parameter, DTensor):
         return value
-    return distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+    shard = cut_into_shards(value, parameter.device_mesh, parameter.placements)
+    return shard.to(parameter.device) if parameter.is_cpu else shard
 
 
 def local_indices(tensor: Tensor, dim: int) -> Tensor:
@@ -53,7 +68,7 @@ def local_indices(tensor: Tensor, dim: int) -> Tensor:
         return indices
     along_dim = indices.view([-1 if axis == dim else 1 for axis in range(tensor.ndim)])
     placements = [p if sharded_dim(p, tensor.ndim) == dim else Replicate() for p in tensor.placements]
-    shard = distribute_tensor(along_dim, tensor.device_mesh, placements, src_data_rank=None)
+    shard = cut_into_shards(along_dim, tensor.device_mesh, placements)
     return shard.to_local().flatten().to(tensor.device)
 
 
@@ -73,7 +88,11 @@ def entries(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
         here = row_hits[held].int().argmax(1), column_hits[held].int().argmax(1)
         ours[held] = matrix.to_local()[here].float().cpu()
     placements = [p if p.is_replicate() else Partial() for p in matrix.placements]
-    return DTensor.from_local(ours, matrix.device_mesh, placements).full_tensor().cpu()
+    return (
+        DTensor.from_local(ours.to(compute_device(matrix)), matrix.device_mesh, placements)
+        .full_tensor()
+        .cpu()
+    )
 
 
 def gathered(parameters: Iterable[Tensor], *, modify: bool = False) -> Any:
@@ -120,5 +139,5 @@ def stop_fsdp(model: nn.Module) -> None:
     """Clear what a pass that ended early left behind."""
     for module in fsdp_modules(model):
         if module._get_fsdp_state()._is_root:
-            module.reset_iter_state()
+            forget_unfinished_pass(module)
     reshard(model)

@@ -9,8 +9,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
+from loraga.compat.torch_private import timeout_of
+from loraga.distributed.sharding import compute_device
 from loraga.errors import LoraGAError
 
 MESSAGE_BYTES = 1024
@@ -28,14 +30,17 @@ class _PeerFailed(LoraGAError):
 class Team:
     """With no group it is a team of one, and every method is free."""
 
-    def __init__(self, group: Any = None) -> None:
+    def __init__(self, group: Any = None, model: Any = None) -> None:
         self.group = group
         self.rank = 0 if group is None else dist.get_rank(group)
         self.size = 1 if group is None else dist.get_world_size(group)
         self.device = torch.device("cpu" if group is None else device_type(dist.get_backend_config(group)))
+        # A script need not have made its own GPU the current one, and two ranks on one GPU would hang.
+        devices = map(compute_device, model.parameters() if isinstance(model, nn.Module) else [])
+        self.device = next((device for device in devices if device.type == self.device.type), self.device)
 
     @classmethod
-    def join(cls, group: Any) -> "Team":
+    def join(cls, group: Any, model: Any) -> "Team":
         """The team of `group`, or of all processes. A collective."""
         if not (dist.is_available() and dist.is_initialized()):
             return cls()
@@ -48,10 +53,11 @@ class Team:
         if group not in _side_groups:
             _side_groups[group] = dist.new_group(
                 dist.get_process_group_ranks(group),
+                timeout=timeout_of(group),
                 backend=dist.get_backend_config(group),
                 use_local_synchronization=group.size() < dist.get_world_size(),
             )
-        return cls(_side_groups[group])
+        return cls(_side_groups[group], model)
 
     @property
     def global_ranks(self) -> list[int]:

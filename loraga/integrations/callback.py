@@ -1,32 +1,36 @@
 """A Trainer callback that initialises from the trainer's own batches and loss."""
 
 import copy
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
-from loraga.adapter import install
+from loraga.adapter import install, start
+from loraga.adapter.config import record_to_continue
 from loraga.adapter.split import layers
-from loraga.adapter.split.containers import split_of
-from loraga.adapter.split.guards import record_to_continue
 from loraga.adapter.split.offset import move_into_weights
 from loraga.api import init
+from loraga.checkpoint.record import CONFIG_FILE
+from loraga.compat.caller import calling_argument, calling_instance
 from loraga.distributed.sharding import fsdp_modules
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.integrations.caller import calling_argument, calling_instance
+from loraga.integrations import trainer_optimizer
+from loraga.integrations.streams import replaying
 from loraga.model.snapshot import restored_on_error
-from loraga.model.subject import Subject, find_peft_model, open_subject
-from loraga.optim.rate import warn_of_far_rate
+from loraga.model.subject import Subject, has_adapter, open_subject
+from loraga.optim.create import check_has_whitening
 from loraga.planning import preflight
 from loraga.settings import Settings
-from loraga.statistics.batches import IGNORED_LABEL, LossFn
+from loraga.statistics.batches import IGNORED_LABEL, LossFn, TokenMean
 
 # What TRL's `compute_loss` accumulates for the logs.
 _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
@@ -35,85 +39,154 @@ _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
 class LoraGACallback(TrainerCallback):
     """Runs `loraga.init` at step 0, and not on a resumed or already initialised model.
 
-    Takes the options of `init`. The default loss is the trainer's `compute_loss`. Warns if the learning
-    rate is far from one that suits the init.
+    Takes the options of `init`. The default loss is the trainer's `compute_loss`. With `recipe="whitened"`
+    it also brings the optimizer, and chooses the rate, betas and warm-up that were left at their defaults.
+
+    Args:
+        lr: a peak rate, in place of the trainer's; or "auto", to have it chosen under any recipe.
     """
 
     def __init__(
         self,
         iters: int = 64,
         *,
+        lr: float | str | None = None,
         loss_fn: LossFn | None = None,
         adapter_name: str | None = None,
         group: Any = None,
         **options: Any,
     ) -> None:
         self._settings = Settings.parse(iters=iters, **options)
-        self._loss_fn, self._adapter_name, self._group = loss_fn, adapter_name, group
+        if lr not in (None, "auto") and not (isinstance(lr, Real) and 0 <= float(lr) < math.inf):
+            raise LoraGAError(f'lr must be a number, 0 or more, or "auto", not {lr!r}.')
+        self._lr, self._loss_fn, self._adapter_name, self._group = lr, loss_fn, adapter_name, group
+        self._names_recipe = "recipe" in options
+        self._was_given_optimizer = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         # Trainer loads a checkpoint before any other event, so the model must be ready for one by now.
         subject = self._open(model)
-        if not install.is_attached(subject):
-            with restored_on_error(subject.runner):
-                preflight.check_fresh(subject)
-                preflight.check_offset(subject, self._settings)
-                install.attach(subject, preflight.new_record(subject, self._settings, Team()))
         engine = getattr(args, "deepspeed_plugin", None) or args.fsdp or fsdp_modules(model)
+        if not install.is_attached(subject):
+            with restored_on_error(subject.runner) as undo:
+                if args.fsdp:  # with cpu_ram_efficient_loading, only rank 0 has the weights yet
+                    record = preflight.blank_record(subject, self._settings)
+                else:
+                    preflight.check_fresh(subject)
+                    preflight.check_offset(subject, self._settings)
+                    record = preflight.new_record(subject, self._settings, Team())
+                install.attach(subject, record, undo)
+        elif self._names_recipe:
+            preflight.blank_record(subject, self._settings)  # refuses another recipe
+        split = subject.config.record.split
         if not engine:  # an engine keeps fp32 copies of its own
-            for target in subject.targets:
-                layers.widen_to_fp32(target)  # TRL casts a quantised model's adapter to bf16
+            for target in subject.targets:  # TRL casts a quantised model's adapter to bf16
+                (layers.widen_to_fp32 if split else start.widen_to_fp32)(target)
+        trainer = _calling_trainer()
+        self._was_given_optimizer = trainer.optimizer is not None
+        if not split:
+            trainer_optimizer.offer_optimizer(trainer, subject)
 
-    def on_train_begin(
-        self, args: Any, state: Any, control: Any, *, model: Any, optimizer: Any = None, **_: Any
-    ) -> None:
-        subject = self._open(model)
-        ready = install.is_attached(subject) and not any(split_of(t).pending for t in subject.targets)
-        if state.global_step == 0:
-            if not ready:
-                self._initialise(model)
-            warn_of_far_rate(subject, optimizer, args.learning_rate)
-        elif ready:
-            self._continue(subject)
-        else:
-            raise LoraGAError(
-                f"Training resumes at step {state.global_step}, but no LoRA-GA adapter was loaded. Resume a "
-                "loraga checkpoint, with this callback in Trainer(callbacks=...) or with a model from "
-                "loraga.resume."
-            )
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        subject, trainer = self._open(model), _calling_trainer()
+        if state.global_step > 0:
+            self._continue(subject, state.global_step)
+        elif not install.is_initialised(subject):
+            self._initialise(trainer, model)
+        self._set_up_optimizer(trainer, subject)
 
-    def _initialise(self, model: Any) -> None:
-        trainer = calling_instance(Trainer)
-        if trainer is None:
-            raise LoraGAError(
-                "LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init."
-            )
-        with _outside_training(trainer):
+    def _initialise(self, trainer: Any, model: Any) -> None:
+        _check_batches_are_whole(trainer)
+        stream = replaying(trainer.train_dataset, trainer.args.dataloader_num_workers)
+        with _outside_training(trainer), stream:
             init(
                 model,
-                trainer.get_train_dataloader(),
-                loss_fn=self._loss_fn or partial(_trainer_loss, trainer),
+                _loader(trainer),
+                loss_fn=self._loss_fn or TokenMean(partial(_trainer_loss, trainer)),
                 adapter_name=self._adapter_name,
                 group=self._group,
                 **asdict(self._settings),
             )
 
-    def _continue(self, subject: Subject) -> None:
+    def _continue(self, subject: Subject, step: int) -> None:
+        if not install.is_attached(subject) or (
+            subject.config.record.split and not install.is_initialised(subject)
+        ):
+            raise LoraGAError(
+                f"Training resumes at step {step}, but no LoRA-GA adapter was loaded. Resume a loraga "
+                "checkpoint, with this callback in Trainer(callbacks=...) or with a model from loraga.resume."
+            )
+        config = subject.config
+        config.record.fingerprint = config.record.fingerprint or preflight.read_fingerprint(subject, Team())
         # DeepSpeed and FSDP load their own files, and never see the adapter's config or loraga.json.
         if isinstance(folder := calling_argument("resume_from_checkpoint"), str | Path):
-            subject.config.record = record_to_continue(subject.config, Path(folder)) or subject.config.record
+            folder = subject.host.saved_folders(Path(folder), {}).get(subject.adapter, Path(folder))
+            if (record := record_to_continue(config, folder)) is not None:
+                config.take_over(record, folder)
+            elif not config.record.split and (folder / CONFIG_FILE).exists():
+                raise LoraGAError(f"{folder} has no loraga.json, so it is not a run of this recipe.")
         if self._settings.offset == "weights":
             preflight.check_offset(subject, self._settings)
             for target in subject.targets:
                 move_into_weights(target)
 
+    def _set_up_optimizer(self, trainer: Any, subject: Subject) -> None:
+        args, whitened, at_start = (
+            trainer.args,
+            not subject.config.record.split,
+            trainer.state.global_step == 0,
+        )
+        ours = not self._was_given_optimizer  # one that was handed over has its own rate and betas
+        if whitened and at_start:
+            check_has_whitening(subject)
+            trainer_optimizer.warn_if_only_the_init_applies(trainer)
+        if ours and (whitened or self._lr == "auto"):
+            trainer_optimizer.adopt_schedule(trainer)
+            if at_start:
+                trainer_optimizer.adopt_betas(trainer)
+        if not at_start:
+            return
+        if self._lr == "auto" or (
+            self._lr is None and whitened and ours and trainer_optimizer.is_default(args, "learning_rate")
+        ):
+            trainer_optimizer.adopt_rate(trainer, subject, None)
+            return
+        if self._lr is not None:
+            trainer_optimizer.adopt_rate(trainer, subject, float(self._lr))
+        if not whitened:
+            trainer_optimizer.warn_of_far_rate(subject, trainer.optimizer, args.learning_rate)
+
     def _open(self, model: Any) -> Subject:
-        if find_peft_model(model) is None:
+        if not has_adapter(model):
             raise LoraGAError(
                 "LoraGACallback needs a model with a LoRA adapter. Call get_peft_model first, or pass "
                 "peft_config to a TRL trainer."
             )
         return open_subject(model, None, self._adapter_name)
+
+
+def _calling_trainer() -> Any:
+    if (trainer := calling_instance(Trainer)) is None:
+        raise LoraGAError("LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init.")
+    return trainer
+
+
+def _check_batches_are_whole(trainer: Any) -> None:
+    """These cut a batch up after the loader, on a path that the init's passes do not take."""
+    layout = getattr(trainer.accelerator, "parallelism_config", None)
+    if getattr(layout, "cp_enabled", False) or getattr(layout, "sp_enabled", False):
+        raise LoraGAError(
+            "The callback cannot estimate under context or Ulysses sequence parallelism, where each rank has "
+            "a part of a sequence. Run loraga.init on shorter rows first, save, and give the trainer a model "
+            "from loraga.resume."
+        )
+
+
+def _loader(trainer: Any) -> Any:
+    """Under DataParallel a batch is for all the GPUs, and the init's passes run on one."""
+    if trainer.args.n_gpu > 1:
+        trainer._train_batch_size = max(1, trainer._train_batch_size // trainer.args.n_gpu)
+    return trainer.get_train_dataloader()
 
 
 def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:

@@ -4,25 +4,31 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from peft import LoraConfig, LoraModel, PeftModel
+from peft import LoraConfig, PeftModel
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from loraga.adapter.config import WidenedConfig
-from loraga.adapter.install import Plan
+from loraga.adapter import start
+from loraga.adapter.config import RecordedConfig
+from loraga.adapter.install import Plan, restate_alpha
 from loraga.adapter.split import layers, offset
+from loraga.adapter.split.containers import splits_of
 from loraga.adapter.split.guards import guard
+from loraga.adapter.split.selfcheck import check_a_layer_computes_right
 from loraga.checkpoint.fingerprint import check_same_base
-from loraga.checkpoint.record import resized, same_size
+from loraga.checkpoint.sizes import resized, same_size
 from loraga.compat import peft_private
+from loraga.compat.caller import calling_instance, calling_scope
 from loraga.distributed.sharding import is_zero3
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.integrations.caller import calling_instance
 from loraga.model import refusals, weights
+from loraga.model.hosts import PeftHost
+from loraga.model.kinds import find_targets
 from loraga.model.snapshot import restored
-from loraga.model.subject import find_peft_model, open_subject, strip_wrappers
-from loraga.model.targets import Target, find_targets
+from loraga.model.subject import has_adapter, open_subject, strip_wrappers
+from loraga.model.targets import Target
 from loraga.planning.plan import make_plan
 from loraga.settings import Settings
 from loraga.statistics.batches import LossFn
@@ -41,20 +47,19 @@ def prepare(
 ) -> LoraConfig:
     """Estimate now, and leave the plain model unchanged. Takes the options of `init`.
 
-    The config that comes back carries the factors. Like a saved adapter's, its `r` is twice the rank that
-    trains.
+    The config that comes back carries the factors. Its `r` and `lora_alpha` are a saved adapter's.
     """
-    team = Team.join(group)
+    team = Team.join(group, model)
     with team.failing_together():
         settings = Settings.parse(iters=iters, **options)
-        if find_peft_model(model) is not None:
+        if has_adapter(model):
             raise LoraGAError("prepare takes a model without adapters. For a PeftModel, use loraga.init.")
         base = strip_wrappers(model)
         _check_not_sharded(base)
         with torch.inference_mode(False), restored(base):
             subject = open_subject(model, lora_config, adapter_name)
             plan = make_plan(subject, dataloader, loss_fn, settings, team)
-            config = PreparedConfig.of(subject.config)
+            config = PreparedConfig.of(subject.config, plan.record.saved_sizes)
     config.base_model_name_or_path = None
     config.runtime_config.loraga = _Cargo(plan, peft_private.layer_factories(config))
     config.register_factory()
@@ -71,7 +76,7 @@ class _Cargo:
         return self  # it is large, and never changes
 
 
-class PreparedConfig(WidenedConfig):
+class PreparedConfig(RecordedConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.register_factory()
@@ -83,9 +88,11 @@ class PreparedConfig(WidenedConfig):
     def layer_replication(self) -> Any:
         """PEFT reads this field before it touches any layer, so it is the place to refuse. On a layer
         that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
-        if (tuner := calling_instance(LoraModel)) is not None:
-            first = next(iter(tuner.peft_config.values()))
-            if _cargo_of(first) is not _cargo_of(self):
+        if (scope := calling_scope("_prepare_model", "peft")) is not None:
+            adapted = [module for module in scope["model"].modules() if isinstance(module, LoraLayer)]
+            # On its own split layers it makes a twin, which is how TRL gets a reference adapter.
+            is_twin = _cargo_of(next(iter(scope["self"].peft_config.values()))) is _cargo_of(self)
+            if adapted and not (is_twin and (self.record or any(map(splits_of, adapted)))):
                 raise LoraGAError(
                     "A prepared config needs a model without adapters, and this one already has one. Call "
                     "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
@@ -101,35 +108,36 @@ def _cargo_of(config: LoraConfig) -> _Cargo | None:
     return getattr(config.runtime_config, "loraga", None)
 
 
-def _create_layer(base_layer: nn.Module, adapter: str, *, config: Any, **kwargs: Any) -> nn.Module:
+def _create_layer(base_layer: nn.Module, adapter: str, **kwargs: Any) -> nn.Module:
+    config = peft_private.config_of_update((), kwargs)
+    kwargs.pop("config", None)
     cargo = _cargo_of(config)
-    if cargo is None or not same_size(resized(vars(config), 0.5), cargo.plan.record.trained):
+    if cargo is None or not same_size(vars(config), cargo.plan.record.saved_sizes):
         raise LoraGAError(
             "This config was rebuilt, or its rank or alpha changed, after loraga.prepare. Make changes in "
             "the lora_config that you pass to prepare."
         )
     _check_not_sharded(base_layer)
-    halved = resized({"use_rslora": config.use_rslora, **kwargs}, 0.5)
-    kwargs.update(r=halved["r"], lora_alpha=halved["lora_alpha"])
+    record = cargo.plan.record
+    trained = resized({"use_rslora": config.use_rslora, **kwargs}, 0.5 if record.split else 1)
+    kwargs.update(r=trained["r"], lora_alpha=trained["lora_alpha"])
     layer = peft_private.create_layer(config, cargo.user_factories, base_layer, adapter, **kwargs)
     name = kwargs["target_name"]
     path = name.removesuffix(f".{kwargs['parameter_name']}") if kwargs.get("parameter_name") else name
     # One layer may hold others: attention its projection, and fused experts the wrapper before this one.
     for target in find_targets(layer, adapter, prefix=path):
-        if "update_layer" not in vars(target.layer):
+        if adapter not in splits_of(target.layer):
             _initialise(target, cargo.plan)
-    config.record, config.origin = cargo.plan.record, adapter
-    if (peft_model := calling_instance(PeftModel)) is not None:
-        guard(peft_model)
+    config.record, config.whitening, config.origin = record, cargo.plan.whitening, adapter
+    if record.split and (peft_model := calling_instance(PeftModel)) is not None:
+        guard(PeftHost(peft_model))
     return layer
 
 
 def _initialise(target: Target, plan: Plan) -> None:
-    start = plan.starts.get(target.name)
-    if start is None or (start.factors["B"].shape[1], start.factors["A"].shape[2]) != (
-        target.d_out,
-        target.d_in,
-    ):
+    values = plan.starts.get(target.name)
+    shape = values and (values.factors["B"].shape[1], values.factors["A"].shape[2])
+    if values is None or shape != (target.d_out, target.d_in):
         raise LoraGAError(
             f"loraga.prepare made no factors that fit {target.name}. Use its config, unchanged, on the model "
             "that it was prepared for."
@@ -143,7 +151,11 @@ def _initialise(target: Target, plan: Plan) -> None:
     in_weights = plan.record.settings["offset"] == "weights"
     if in_weights and not weights.is_plain(target.weight):
         refusals.check_weights_mode(target.layer, [target])
-    layers.create_in_fp32(target, start)
+    start.widen_to_fp32(target)
+    (layers.create if plan.record.split else start.write)(target, values)
+    restate_alpha(target, plan.record.saved_sizes)
+    if plan.record.split and target.name == next(iter(plan.starts)):
+        check_a_layer_computes_right([target])
     if in_weights:
         offset.move_into_weights(target)
 

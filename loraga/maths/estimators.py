@@ -1,63 +1,32 @@
 """Two ways to hold a running sum of gradient terms: whole, or as its leading subspace."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import Spectrum, nearly_orthonormal, svd, svd_of_product
+from loraga.maths.lowrank import Spectrum, basis_of, in_double, orthonormaliser, svd, svd_of_product
+from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
 
-# While a new term is still a large share of the sum, one subspace iteration cannot follow it.
-TERMS_ITERATED_TWICE = 8
 
-Block = tuple[slice, slice]
-
-
-class Estimator(ABC):
-    """`state` is empty until the first term arrives. With `offload` it lives in host memory."""
-
-    def __init__(self, *, rank: int, seed: int, offload: bool) -> None:
-        self.rank, self.seed, self.offload = rank, seed, offload
-        self.state: list[Tensor] = []
-
-    @staticmethod
-    @abstractmethod
-    def state_shapes(d_out: int, d_in: int, rank: int) -> list[tuple[int, int]]: ...
-
-    @abstractmethod
-    def add(self, term: Term) -> None: ...
-
-    @abstractmethod
-    def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
-        """The state of a [d_out, d_in] sum that is zero but for `block`, which holds ours times `factor`."""
-
-    @abstractmethod
-    def absorb(self, other: list[Tensor]) -> None:
-        """Add another estimator's state, of the same shapes."""
-
-    @abstractmethod
-    def spectrum(self, device: torch.device) -> Spectrum: ...
-
-    def _zero_state(self, d_out: int, d_in: int, device: torch.device | None = None) -> list[Tensor]:
-        if self.offload or device is None:
-            device = self.state[0].device if self.state else torch.device("cpu")
-        shapes = self.state_shapes(d_out, d_in, self.rank)
-        return [torch.zeros(shape, dtype=torch.float32, device=device) for shape in shapes]
-
-
-class Exact(Estimator):
-    @staticmethod
-    def state_shapes(d_out: int, d_in: int, rank: int) -> list[tuple[int, int]]:
+class Exact(Sketch):
+    @classmethod
+    def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
         return [(d_out, d_in)]
+
+    @property
+    def stack_key(self) -> Any:
+        return id(self)  # a stack would be a second copy of the whole gradient
 
     def add(self, term: Term) -> None:
         if not self.state:
-            self.state = self._zero_state(*term.shape, term.device)
+            self.state = self.zero_state(*term.shape, term.like.device)
         self.absorb([term.dense()])
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
-        (whole,) = self._zero_state(d_out, d_in)
+        (whole,) = self.zero_state(d_out, d_in)
         if self.state:
             whole[block].add_(self.state[0], alpha=factor)
         return [whole]
@@ -65,17 +34,22 @@ class Exact(Estimator):
     def absorb(self, other: list[Tensor]) -> None:
         self.state[0] += other[0].to(self.state[0].device)
 
-    def spectrum(self, device: torch.device) -> Spectrum:
-        return svd(self.state[0].to(device))
-
-
-class Streaming(Estimator):
-    """Holds the sum as `q · zᵀ`, and follows it with warm-started subspace iterations."""
-
-    terms = 0
-
     @staticmethod
-    def state_shapes(d_out: int, d_in: int, rank: int) -> list[tuple[int, int]]:
+    def summarised(*stacks: Tensor) -> Iterable[Spectrum]:
+        return map(svd, stacks[0])
+
+
+class Streaming(Sketch):
+    """Holds the sum S as `left · vᵀ`, with `v` orthonormal, and follows it by subspace iteration.
+
+    Unsettled, the same two tensors hold `y = S·v` and `z = Sᵀ·y`, for the S that includes the new term.
+    """
+
+    # While a new term is still a large share of the sum, one subspace iteration cannot follow it.
+    terms_iterated_twice = 8
+
+    @classmethod
+    def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
         # Columns beyond the 2r that are used let a direction grow before it enters the top 2r. From
         # r=24 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
         width = min(2 * rank + max(24, rank // 2), d_out, d_in)
@@ -83,40 +57,61 @@ class Streaming(Estimator):
 
     def add(self, term: Term) -> None:
         if not self.state:
-            self.state = self._zero_state(*term.shape, term.device)
-        old_q, old_z = (tensor.to(term.device) for tensor in self.state)
-        z = old_z
-        if self.terms == 0:
-            generator = torch.Generator().manual_seed(self.seed)
-            z = torch.randn(old_z.shape, generator=generator, dtype=torch.float32).to(term.device)
-        # A token that is new to `z` has a zero row there, so only a second iteration sees it.
-        twice = self.terms < TERMS_ITERATED_TWICE or isinstance(term, Lookups)
-        for _ in range(2 if twice else 1):
-            v = nearly_orthonormal(z)
-            q = nearly_orthonormal(term.times(v).addmm_(old_q, old_z.T @ v))
-            z = term.transposed_times(q).addmm_(old_z, old_q.T @ q)
-        # New tensors, not copies into the old: on a CPU that measured a quarter fewer page faults.
-        self.state = [q.to(self.state[0].device), z.to(self.state[1].device)]
+            self.state = self.zero_state(*term.shape, term.like.device)
+            self.state[1].copy_(self._random(self.state[1]))
+        if self.unsettled:  # the layer has been called twice in one pass
+            settle([self])
+        left, v = (tensor.to(term.like.device) for tensor in self.state)
+        y = left + term.times(v).to(left.dtype)
+        # A token that is new to `v` has a zero row there, so only a second iteration sees it.
+        if self.terms < self.terms_iterated_twice or isinstance(term, Lookups):
+            y = self._iterated(term, left, v, y)
+        self.store([y, torch.addmm(term.transposed_times(y).to(y.dtype), v, left.T @ y)], term)
         self.terms += 1
 
+    def settled(self, *stacks: Tensor) -> list[Tensor]:
+        y, z = stacks
+        to_orthonormal = orthonormaliser(y.mT @ y, self.unsettled)
+        z = z @ to_orthonormal
+        v = basis_of(z, self._random(z))
+        return [y @ (to_orthonormal @ (z.mT @ v)), v]
+
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
-        q, z = self._zero_state(d_out, d_in)
+        settle([self])
+        left, v = self.zero_state(d_out, d_in)
         if self.state:
             width = self.state[0].shape[1]
-            q[block[0], :width] = self.state[0]
-            z[block[1], :width] = self.state[1] * factor
-        return [q, z]
+            left[block[0], :width] = self.state[0] * factor
+            v[block[1], :width] = self.state[1]
+        return [left, v]
 
     def absorb(self, other: list[Tensor]) -> None:
-        q, z = (
+        both = (
             torch.cat([ours.to(theirs), theirs], 1) for ours, theirs in zip(self.state, other, strict=True)
         )
-        u, s, v = svd_of_product(q, z).leading(self.state[0].shape[1])
-        self.state[0].copy_(u)
-        self.state[1].copy_(v * s)
+        u, s, v = svd_of_product(*both).leading(self.state[0].shape[1])
+        self.state[0].copy_(u * s)
+        self.state[1].copy_(v)
 
-    def spectrum(self, device: torch.device) -> Spectrum:
-        return svd_of_product(self.state[0].to(device), self.state[1].to(device))
+    @staticmethod
+    def summarised(*stacks: Tensor) -> Iterable[Spectrum]:
+        return map(Spectrum, *svd_of_product(*stacks))
+
+    def _iterated(self, term: Term, left: Tensor, v: Tensor, y: Tensor) -> Tensor:
+        """A basis for `y` one iteration on. It needs the term, so its factorisations cannot wait."""
+        q = self._basis(y)
+        z = torch.addmm(term.transposed_times(q).to(y.dtype), v, left.T @ q)
+        better = self._basis(z)
+        return self._basis(torch.addmm(term.times(better).to(y.dtype), left, v.T @ better))
+
+    def _basis(self, columns: Tensor) -> Tensor:
+        return basis_of(in_double(columns), self._random(columns)).to(columns)
+
+    def _random(self, like: Tensor) -> Tensor:
+        return random_basis(*like.shape[-2:], self.seed, like.device)
 
 
-ESTIMATORS: dict[str, type[Exact] | type[Streaming]] = {"exact": Exact, "streaming": Streaming}
+class RoughStreaming(Streaming):
+    """For a recipe that needs the gradient's leading subspace, but not each singular vector."""
+
+    terms_iterated_twice = 1

@@ -2,7 +2,7 @@
 
 Two joins give the same product, `B·A − B0·A0`:
 
-    saved form        [A; A0]         [B, −B0]        keeps all four matrices as they are
+    exact form        [A; A0]         [B, −B0]        keeps all four matrices as they are
     difference form   [A − A0; A0]    [B, B − B0]     has no large terms that cancel
 """
 
@@ -15,6 +15,7 @@ from torch import Tensor
 
 Side = Literal["A", "B"]
 SIDES: tuple[Side, Side] = ("A", "B")
+Halves = tuple[Tensor, Tensor]  # the trained and the frozen
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class Layout:
             both = rearrange(joined, "out (half r) ... -> half out r ...", half=2)
         return both[0], both[1]
 
-    def saved_form(self, side: Side, trained: Tensor, frozen: Tensor) -> Tensor:
+    def exact_form(self, side: Side, trained: Tensor, frozen: Tensor) -> Tensor:
         return self.concatenate(side, trained, frozen if side == "A" else -frozen)
 
     def difference_form(self, side: Side, trained: Tensor, frozen: Tensor) -> Tensor:
@@ -52,10 +53,28 @@ class Layout:
             return self.concatenate(side, trained - frozen, frozen)
         return self.concatenate(side, trained, trained - frozen)
 
-    def split_saved(self, side: Side, saved: Tensor) -> tuple[Tensor, Tensor]:
-        """The trained and the frozen half."""
-        trained, second = self.halve(side, saved)
+    def split_exact(self, side: Side, joined: Tensor) -> Halves:
+        trained, second = self.halve(side, joined)
         return trained, second if side == "A" else -second
+
+    def split_difference(self, side: Side, joined: Tensor, unrounded: Tensor | None = None) -> Halves:
+        """To rounding, or to the bit if `unrounded` is the A or the B0 that `joined` was made from."""
+        first, second = self.halve(side, joined)
+        if unrounded is not None and unrounded.shape == first.shape:
+            unrounded = unrounded.to(joined)
+            halves = (unrounded, second) if side == "A" else (first, unrounded)
+            if torch.equal(self.difference_form(side, *halves), joined):
+                return halves
+        return (first + second, second) if side == "A" else (first, first - second)
+
+    def halves_of(
+        self, joined: dict[Side, Tensor], unrounded: dict[Side, Tensor]
+    ) -> dict[Side, Halves] | None:
+        """Of factors in either form. None if they are not a LoRA-GA adapter's."""
+        halves = {side: self.split_exact(side, joined[side]) for side in SIDES}
+        if not self.is_frozen_half(halves["A"][1], halves["B"][1]):
+            halves = {side: self.split_difference(side, joined[side], unrounded.get(side)) for side in SIDES}
+        return halves if self.is_frozen_half(halves["A"][1], halves["B"][1]) else None
 
     def unpack(self, side: Side, packed: Tensor) -> Tensor:
         """To [block, r, d_in] for A, and [block, d_out, r] for B."""
@@ -69,6 +88,18 @@ class Layout:
             return rearrange(blocks, "block r d -> (block r) d").reshape(-1, *like[1:])
         packed = rearrange(blocks, "(g e) d r -> (g d) (r e)", e=self.experts)
         return packed.reshape(like[0], -1, *like[2:])
+
+    def as_rows(self, side: Side, stack: Tensor) -> Tensor:
+        """Several layers' packed factors as [(layer block), r, d], where d is d_in for A and d_out for B."""
+        if side == "A":
+            return rearrange(stack.flatten(2), "n (block r) d -> (n block) r d", block=self.blocks)
+        return rearrange(stack.flatten(2), "n (g d) (r e) -> (n g e) r d", g=self.groups, e=self.experts)
+
+    def from_rows(self, side: Side, rows: Tensor, shape: tuple[int, ...]) -> Tensor:
+        """The inverse of `as_rows`. `shape` is one packed factor's."""
+        if side == "B":
+            rows = rearrange(rows, "(n g e) r d -> n (g d) (r e)", g=self.groups, e=self.experts)
+        return rows.contiguous().view(-1, *shape)
 
     def is_frozen_half(self, a0: Tensor, b0: Tensor) -> bool:
         """Whether, in each block, A0's rows and B0's columns are orthogonal and of one length.

@@ -1,12 +1,13 @@
-"""Singular value decompositions of whole and of factored matrices."""
+"""Bases and singular value decompositions. Every function takes one matrix or a stack of them."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-# A bound on the trace of the inverse Gram matrix of the unit columns, by which rounding errors grow.
-MOST_ERROR_GROWTH = 1e3
+# For `basis_of`, in fp64: above the Gram matrix's rounding, and far below fp32's.
+BASIS_SHIFT = 1e-12
+BASIS_NUDGE = 2e-8
 
 
 class Spectrum(NamedTuple):
@@ -17,7 +18,7 @@ class Spectrum(NamedTuple):
     v: Tensor
 
     def leading(self, count: int) -> "Spectrum":
-        return Spectrum(self.u[:, :count], self.s[:count], self.v[:, :count])
+        return Spectrum(self.u[..., :count], self.s[..., :count], self.v[..., :count])
 
 
 def orthonormal(columns: Tensor) -> Tensor:
@@ -25,36 +26,52 @@ def orthonormal(columns: Tensor) -> Tensor:
     return torch.linalg.qr(columns).Q
 
 
-def nearly_orthonormal(columns: Tensor) -> Tensor:
-    """The same to about 1e-5, in half the time: a Cholesky QR, where the columns are independent enough.
+def in_double(tensor: Tensor) -> Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()  # Apple's GPUs have no fp64
 
-    Judging that would make an accelerator wait for the host, so there it is always a plain QR.
+
+def orthonormaliser(gram: Tensor, shift: float) -> Tensor:
+    """The triangle that makes columns with this Gram matrix orthonormal: a shifted Cholesky QR.
+
+    A direction that has less than `shift` of the unit columns' energy comes out short, and not as amplified
+    rounding. The shift also means that the factorisation cannot fail, so the host need not wait to check.
     """
-    if columns.is_cpu:
-        gram = columns.T @ columns
-        triangle, failed = torch.linalg.cholesky_ex(gram, upper=True)
-        if not failed:
-            inverse = torch.linalg.solve_triangular(triangle, torch.eye(len(gram)).to(gram), upper=True)
-            if inverse.square().sum(1) @ gram.diagonal() < MOST_ERROR_GROWTH:
-                return columns @ inverse
-    return orthonormal(columns)
+    scale = _inverse_lengths(gram.diagonal(dim1=-2, dim2=-1))
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    shifted = (gram * scale[..., :, None] * scale[..., None, :] + shift * identity) / (1 + shift)
+    triangle = torch.linalg.cholesky_ex(shifted, upper=True).L
+    return scale[..., :, None] * torch.linalg.solve_triangular(triangle, identity, upper=True)
+
+
+def basis_of(columns: Tensor, random: Tensor) -> Tensor:
+    """An orthonormal basis for fp64 columns. Where they are dependent, `random` fills it up, so that a
+    subspace iteration can still find new directions."""
+    unit = columns * _inverse_lengths(torch.linalg.vector_norm(columns, dim=-2, keepdim=True).square())
+    basis = unit.add_(random.to(unit.device), alpha=BASIS_NUDGE)
+    for _ in range(2):
+        basis = basis @ orthonormaliser(basis.mT @ basis, BASIS_SHIFT)
+    return basis
+
+
+def _inverse_lengths(squares: Tensor) -> Tensor:
+    return squares.rsqrt().nan_to_num_(nan=torch.nan, posinf=0)
 
 
 def svd(matrix: Tensor) -> Spectrum:
     u, s, vh = torch.linalg.svd(matrix, full_matrices=False)
-    return Spectrum(u, s, vh.T)
+    return Spectrum(u, s, vh.mT)
 
 
 def svd_of_product(left: Tensor, right: Tensor) -> Spectrum:
     """The SVD of `left · rightᵀ`, from [d_out, k] and [d_in, k], without forming it."""
     left_basis, left_core = torch.linalg.qr(left)
     right_basis, right_core = torch.linalg.qr(right)
-    u, s, v = svd(left_core @ right_core.T)
+    u, s, v = svd(left_core @ right_core.mT)
     return Spectrum(left_basis @ u, s, right_basis @ v)
 
 
 def with_fixed_signs(spectrum: Spectrum) -> Spectrum:
     """Make the largest entry of each right vector positive, since an SVD's own signs are arbitrary."""
     u, s, v = spectrum
-    signs = v.gather(0, v.abs().argmax(0, keepdim=True)).sign()
+    signs = v.gather(-2, v.abs().argmax(-2, keepdim=True)).sign()
     return Spectrum(u * signs, s, v * signs)

@@ -4,10 +4,19 @@ The estimators see only this interface, so a new layer kind needs no change to t
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from functools import cached_property
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+
+
+class Samples(NamedTuple):
+    """Stands for the covariance `Σ weight² · rowᵀ row`."""
+
+    rows: Tensor
+    trace: Tensor
+    weights: Tensor | None = None  # [rows, 1]
 
 
 class Term(Protocol):
@@ -15,7 +24,8 @@ class Term(Protocol):
     def shape(self) -> tuple[int, int]: ...
 
     @property
-    def device(self) -> torch.device: ...
+    def like(self) -> Tensor:
+        """A tensor with the device and the dtype of this term's products."""
 
     def times(self, v: Tensor) -> Tensor:
         """`G · v`, from [d_in, k]."""
@@ -23,7 +33,31 @@ class Term(Protocol):
     def transposed_times(self, q: Tensor) -> Tensor:
         """`Gᵀ · q`, from [d_out, k]."""
 
-    def dense(self) -> Tensor: ...
+    def dense(self) -> Tensor:
+        """In fp32 or better."""
+
+    def inputs(self) -> Samples | None:
+        """`Σ ‖dy‖² xᵀ x`. The weight leaves out padding, and whatever else the loss does not depend on."""
+
+    def outputs(self) -> Samples:
+        """`Σ dyᵀ dy`."""
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """bf16 is used as it is. Sums over tokens would overflow fp16."""
+    return dtype if dtype == torch.bfloat16 else torch.promote_types(dtype, torch.float32)
+
+
+def _precise(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _row_norms(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True).float()
+
+
+def _unweighted(rows: Tensor) -> Samples:
+    return Samples(rows, _row_norms(rows).square().sum())
 
 
 @dataclass
@@ -33,22 +67,36 @@ class Rows:
     x: Tensor  # [rows, d_in]
     dy: Tensor  # [rows, d_out]
 
+    def __post_init__(self) -> None:
+        dtype = working_dtype(self.dy.dtype)  # under autocast the input may be wider
+        self.x, self.dy = self.x.to(dtype), self.dy.to(dtype)
+
     @property
     def shape(self) -> tuple[int, int]:
         return self.dy.shape[1], self.x.shape[1]
 
     @property
-    def device(self) -> torch.device:
-        return self.dy.device
+    def like(self) -> Tensor:
+        return self.dy
 
     def times(self, v: Tensor) -> Tensor:
-        return self.dy.T @ (self.x @ v)
+        return self.dy.T @ (self.x @ v.to(self.x.dtype))
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return self.x.T @ (self.dy @ q)
+        return self.x.T @ (self.dy @ q.to(self.dy.dtype))
 
     def dense(self) -> Tensor:
-        return self.dy.T @ self.x
+        return _precise(self.dy).T @ _precise(self.x)
+
+    def inputs(self) -> Samples:
+        return Samples(self.x, (self._dy_norms * _row_norms(self.x)).square().sum(), self._dy_norms)
+
+    def outputs(self) -> Samples:
+        return Samples(self.dy, self._dy_norms.square().sum())
+
+    @cached_property
+    def _dy_norms(self) -> Tensor:
+        return _row_norms(self.dy)
 
 
 @dataclass
@@ -64,8 +112,8 @@ class Lookups:
         return self.dy.shape[1], self.vocabulary
 
     @property
-    def device(self) -> torch.device:
-        return self.dy.device
+    def like(self) -> Tensor:
+        return self.dy
 
     def times(self, v: Tensor) -> Tensor:
         return self.dy.T @ v[self.ids]
@@ -76,6 +124,12 @@ class Lookups:
     def dense(self) -> Tensor:
         return self._summed_by_id(self.dy).T
 
+    def inputs(self) -> None:
+        """This covariance is diagonal, and Adam already evens out a diagonal."""
+
+    def outputs(self) -> Samples:
+        return _unweighted(self.dy)
+
     def _summed_by_id(self, rows: Tensor) -> Tensor:
         # Embedding's own backward kernel: `index_add` sums in no fixed order on a GPU.
         return torch.ops.aten.embedding_dense_backward(rows, self.ids, self.vocabulary, -1, False)
@@ -83,23 +137,36 @@ class Lookups:
 
 @dataclass
 class Whole:
-    """A gradient that autograd has already formed."""
+    """A gradient that autograd has already formed.
+
+    Its tokens cannot be told apart, so `Gᵀ G` and `G Gᵀ` stand in for the covariances. Where the tokens'
+    gradients are independent, those have the same expected directions.
+    """
 
     gradient: Tensor
+
+    def __post_init__(self) -> None:
+        self.gradient = self.gradient.to(working_dtype(self.gradient.dtype))
 
     @property
     def shape(self) -> tuple[int, int]:
         return self.gradient.shape[0], self.gradient.shape[1]
 
     @property
-    def device(self) -> torch.device:
-        return self.gradient.device
+    def like(self) -> Tensor:
+        return self.gradient
 
     def times(self, v: Tensor) -> Tensor:
-        return self.gradient @ v
+        return self.gradient @ v.to(self.gradient.dtype)
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return self.gradient.T @ q
+        return self.gradient.T @ q.to(self.gradient.dtype)
 
     def dense(self) -> Tensor:
-        return self.gradient
+        return _precise(self.gradient)
+
+    def inputs(self) -> Samples:
+        return _unweighted(self.gradient)
+
+    def outputs(self) -> Samples:
+        return _unweighted(self.gradient.T)

@@ -11,7 +11,7 @@ from loraga.checkpoint.record import UNSUPPORTED_VARIANTS, offsets_the_base
 from loraga.compat import peft_private
 from loraga.distributed.sharding import is_zero3, local
 from loraga.errors import LoraGAError, listed
-from loraga.model.targets import Kind, Target
+from loraga.model.targets import Target
 from loraga.model.weights import is_plain
 
 
@@ -47,15 +47,15 @@ def check_layers(targets: list[Target]) -> None:
             )
         if (variant := peft_private.variant_name(target.layer, target.adapter)) not in (None, "DoRA"):
             raise LoraGAError(f"{target.name} uses {variant}; only plain LoRA and DoRA are supported.")
-        if target.kind is Kind.LINEAR and not isinstance(target.trained("A"), nn.Linear):
+        if target.is_linear and not isinstance(target.trained("A"), nn.Linear):
             raise LoraGAError(
                 f"{target.name} is a {type(target.layer).__name__} whose factors are not nn.Linear. "
                 "Take it out of target_modules."
             )
 
 
-def check_base_is_original(peft_model: Any) -> None:
-    for name, config in peft_model.peft_config.items():
+def check_base_is_original(configs: dict[str, Any]) -> None:
+    for name, config in configs.items():
         method = getattr(config, "init_lora_weights", None)
         if offsets_the_base(method):
             raise LoraGAError(
@@ -96,7 +96,7 @@ def check_weights_mode(base_model: nn.Module, targets: list[Target]) -> None:
 
 def _why_not_in_weights(target: Target, *, tied: bool, head: Any) -> str | None:
     layer, weight = target.layer, target.weight
-    if target.kind not in (Kind.LINEAR, Kind.CONV) or target.layout.blocks > 1:
+    if not target.can_hold_offset:
         return "only linear layers and ungrouped convolutions can hold the offset"
     if not is_plain(weight):
         return "it is quantised, and quantising the offset would destroy the weights"

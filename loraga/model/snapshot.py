@@ -1,14 +1,15 @@
 """Putting a model and the random state back as they were."""
 
 import random
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
+from loraga.distributed.sharding import compute_device
 from loraga.model.weights import is_quantised
 
 
@@ -21,7 +22,9 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-        self._objects = [(item, type(item), dict(vars(item))) for item in (*modules, *configs.values())]
+        self._objects = [
+            (item, type(item), tuple(vars(item).items())) for item in (*modules, *configs.values())
+        ]
         # Children, hooks and PEFT's per-adapter settings are dicts that change in place.
         self._dicts = [
             (value, tuple(value.items()))
@@ -42,17 +45,21 @@ class Snapshot:
         for item, cls, attributes in self._objects:
             if type(item) is not cls:
                 item.__class__ = cls
-            vars(item).clear()
-            vars(item).update(attributes)
+            _refill(vars(item), attributes)
         for mapping, items in self._dicts:
-            if mapping or items:
-                mapping.clear()
-                mapping.update(items)
+            _refill(mapping, items)
         for parameter, requires_grad in self._requires_grad:
             parameter.requires_grad = requires_grad
         for buffer, values in self._buffers:
             if buffer.shape != values.shape or not torch.equal(buffer.cpu(), values):
                 buffer.data = values.to(buffer.device, copy=True)
+
+
+def _refill(mapping: dict[Any, Any], items: tuple[tuple[Any, Any], ...]) -> None:
+    """One that has not changed is left alone. It may be frozen, as diffusers' configs are."""
+    if [(key, id(value)) for key, value in mapping.items()] != [(key, id(value)) for key, value in items]:
+        mapping.clear()
+        mapping.update(items)
 
 
 def _keeps_weights_in_buffers(module: nn.Module) -> bool:
@@ -69,19 +76,31 @@ def restored(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def restored_on_error(model: nn.Module) -> Iterator[None]:
-    snapshot = Snapshot(model)
+def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
+    """Whoever changes a Parameter's values adds the way back to the stack. One handler undoes the values
+    and the structure, so that no Ctrl-C can come between the two and keep only one."""
+    undo = ExitStack()
+    undo.callback(Snapshot(model).restore)
     try:
-        yield
+        yield undo
     except BaseException:
-        snapshot.restore()
+        undo.close()
         raise
+
+
+@contextmanager
+def full_precision(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Switches off the caller's autocast."""
+    with ExitStack() as stack:
+        for kind in {"cpu", *(device.type for device in devices)} - {"meta"}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        yield
 
 
 @contextmanager
 def own_random_state(model: nn.Module, seed: int) -> Iterator[None]:
     """Dropout, shuffling and augmentation in the block depend on `seed` alone, and leave no trace."""
-    devices = {p.device for p in model.parameters() if p.device.type not in ("cpu", "meta")}
+    devices = {d for d in map(compute_device, model.parameters()) if d.type not in ("cpu", "meta")}
     backends: dict[torch.device, Any] = {device: torch.get_device_module(device) for device in devices}
     device_states = {device: backend.get_rng_state(device) for device, backend in backends.items()}
     torch_state, numpy_state, python_state = torch.get_rng_state(), np.random.get_state(), random.getstate()

@@ -1,18 +1,20 @@
-"""Finding the PEFT model and its adapter in whatever the user passed."""
+"""Finding the adapter in whatever the user passed."""
 
 import copy
 from dataclasses import dataclass
 from typing import Any
 
-from peft import LoraConfig, PeftModel, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
+from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from peft.tuners.tuners_utils import cast_adapter_dtype
 from torch import nn
 
 from loraga.distributed.sharding import fsdp_modules
 from loraga.errors import LoraGAError, suggest
 from loraga.model import refusals
+from loraga.model.hosts import Host, find_host, is_from
+from loraga.model.kinds import find_targets
 from loraga.model.snapshot import own_random_state
-from loraga.model.targets import Target, find_targets
+from loraga.model.targets import Target
 from loraga.model.weights import is_plain
 from loraga.settings import PAPER_LORA
 
@@ -24,22 +26,28 @@ _HEADS = {"classification_head", "classifier", "pooler", "pre_classifier", "qa_o
 @dataclass
 class Subject:
     given: Any  # what the caller gets back, wrappers included
-    runner: nn.Module  # what batches go through: the PEFT model, or a user's module around it
-    peft_model: PeftModel
+    runner: nn.Module  # what batches go through: the host's model, or a module around it
+    host: Host
     adapter: str
     targets: list[Target]
 
     @property
     def config(self) -> Any:
-        return self.peft_model.peft_config[self.adapter]
+        return self.host.configs[self.adapter]
 
     @property
     def base_model(self) -> nn.Module:
-        return self.peft_model.base_model.model
+        return self.host.base_model
+
+    def activate(self) -> None:
+        if self.adapter not in self.host.active_adapters:
+            self.host.activate(self.adapter)
 
 
 def strip_wrappers(model: Any) -> nn.Module:
     classes = {cls.__name__ for cls in type(model).__mro__}
+    if "DiffusionPipeline" in classes:
+        raise LoraGAError("Pass the model that is to train, such as the pipeline's unet or transformer.")
     if any("Pipeline" in name for name in classes):
         raise LoraGAError(f"{type(model).__name__} is a pipeline; pipeline parallelism is not supported.")
     if not isinstance(model, nn.Module):
@@ -49,50 +57,45 @@ def strip_wrappers(model: Any) -> nn.Module:
     return strip_wrappers(model.module) if classes & _ENGINES else model
 
 
-def find_peft_model(model: Any) -> PeftModel | None:
-    modules = list(strip_wrappers(model).modules())
-    found = [module for module in modules if isinstance(module, PeftModel)]
-    if len(found) > 1:
-        raise LoraGAError(
-            f"The model holds {len(found)} PEFT models. Pass them one at a time, with a loss_fn that runs "
-            "the whole model."
-        )
-    if not found and any(isinstance(module, BaseTunerLayer) for module in modules):
-        raise LoraGAError(
-            "The model has adapter layers but is not a PeftModel. Pass what get_peft_model returned, or "
-            "a model without adapters."
-        )
-    return found[0] if found else None
+def has_adapter(model: Any) -> bool:
+    return find_host(strip_wrappers(model)) is not None
 
 
 def open_subject(model: Any, lora_config: LoraConfig | None, adapter_name: str | None) -> Subject:
-    """Wraps a plain model, which changes it: call this under a snapshot."""
-    peft_model = find_peft_model(model)
-    if peft_model is None:
-        peft_model = model = _wrap(model, lora_config, adapter_name or "default")
-    elif lora_config is not None:
+    """Adds an adapter to a model that has none, which changes it: call this under a snapshot."""
+    host = find_host(strip_wrappers(model))
+    if host is None:
+        model = _with_adapter(model, lora_config, adapter_name or "default")
+        return open_subject(model, None, adapter_name)
+    if lora_config is not None:
         raise LoraGAError(
-            "The model is already a PeftModel, so lora_config would be ignored. Leave it out, or add the "
-            "adapter with model.add_adapter(name, config) and pass adapter_name=name."
+            "The model is already a PeftModel, or has an adapter, so lora_config would be ignored. Leave it "
+            "out, or add the adapter with the model's add_adapter and pass its name as adapter_name."
         )
-    adapter = choose_adapter(peft_model, adapter_name)
-    refusals.check_config(peft_model.peft_config[adapter])
-    targets = find_targets(peft_model.base_model.model, adapter)
-    return Subject(model, strip_wrappers(model), peft_model, adapter, targets)
+    adapter = choose_adapter(host, adapter_name)
+    refusals.check_config(host.configs[adapter])
+    return Subject(model, strip_wrappers(model), host, adapter, find_targets(host.base_model, adapter))
 
 
-def choose_adapter(peft_model: PeftModel, adapter_name: str | None) -> str:
+def choose_adapter(host: Host, adapter_name: str | None) -> str:
     if adapter_name is None:
-        active = peft_model.active_adapters
+        active = host.active_adapters
         if len(active) != 1:
             raise LoraGAError(f"The active adapters are {active}: choose one with adapter_name.")
         return active[0]
-    if adapter_name not in peft_model.peft_config:
-        raise LoraGAError(f"No adapter {adapter_name!r}: {suggest(adapter_name, peft_model.peft_config)}")
+    if adapter_name not in host.configs:
+        raise LoraGAError(f"No adapter {adapter_name!r}: {suggest(adapter_name, host.configs)}")
     return adapter_name
 
 
-def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel:
+def initialised_config(model: Any, adapter_name: str | None) -> Any:
+    """The adapter's config if loraga has put a record on it, or else None."""
+    host = find_host(strip_wrappers(model))
+    config = host.configs[choose_adapter(host, adapter_name)] if host else None
+    return config if getattr(config, "record", None) else None
+
+
+def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> Any:
     base = strip_wrappers(model)
     if base is not getattr(model, "_orig_mod", model) or fsdp_modules(base):
         raise LoraGAError(
@@ -107,7 +110,7 @@ def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel
     was_frozen = {id(p) for p in base.parameters() if not p.requires_grad and is_plain(p)}
     try:
         with own_random_state(base, 0):
-            peft_model = get_peft_model(base, copy.deepcopy(lora_config), adapter_name=adapter)
+            model = _add_adapter(base, copy.deepcopy(lora_config), adapter)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         raise LoraGAError(f"PEFT cannot add this adapter: {error}") from error
     # PEFT freezes everything. If the user had already frozen the targets, what they left trainable
@@ -118,7 +121,19 @@ def _wrap(model: Any, lora_config: LoraConfig | None, adapter: str) -> PeftModel
         originals = {id(p) for name, p in base.named_parameters() if ".original_module." in name}
         for parameter in trainable:
             parameter.requires_grad = id(parameter) not in originals
-    return peft_model
+    return model
+
+
+def _add_adapter(base: Any, config: LoraConfig, adapter: str) -> Any:
+    """Inside a PeftModel, the save and load calls of these two libraries would miss the adapter."""
+    if not (is_from(base, "diffusers") or is_from(base, "sentence_transformers")):
+        return get_peft_model(base, config, adapter_name=adapter)
+    if hasattr(base, "add_adapter"):
+        base.add_adapter(config, adapter_name=adapter)
+    else:
+        inject_adapter_in_model(config, base, adapter)
+    cast_adapter_dtype(base, adapter)  # to fp32, as get_peft_model does
+    return base
 
 
 def _new_head(base: nn.Module) -> list[str] | None:

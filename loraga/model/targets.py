@@ -1,62 +1,68 @@
-"""The layers that carry an adapter, each described as one or more [d_out, d_in] matrices."""
+"""One adapter on one of PEFT's layers, described as one or more [d_out, d_in] matrices."""
 
 import math
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
-from peft.tuners.lora import LoraLayer
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from loraga.compat import peft_private
-from loraga.distributed.sharding import full_shape
+from loraga.distributed.sharding import compute_device, full_shape
 from loraga.maths.halves import Layout, Side
+from loraga.maths.terms import Term
 
 # Path segments that wrappers add. Without them a layer has one name, however the model is wrapped.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
-
-class Kind(Enum):
-    LINEAR = auto()  # whatever PEFT treats as linear, so Conv1D and quantised layers too
-    EMBEDDING = auto()
-    CONV = auto()
-    PARAMETER = auto()  # `target_parameters`, such as fused experts
-    ATTENTION = auto()  # nn.MultiheadAttention
-
-
-_KINDS = (
-    (peft_private.EmbeddingLayer, Kind.EMBEDDING),
-    (peft_private.ConvLayer, Kind.CONV),
-    (peft_private.ParameterLayer, Kind.PARAMETER),
-    (peft_private.AttentionLayer, Kind.ATTENTION),
-)
+Terms = Iterator[tuple[int, Term]]  # each with the index of its block
 
 
 @dataclass(eq=False)
-class Target:
-    """One adapter on one of PEFT's layers. `rank`, `d_out` and `d_in` are those of one block."""
+class Target(ABC):
+    """What all kinds of layer share; `kinds.py` has a subclass for each.
+
+    `rank`, `d_out` and `d_in` are those of one block.
+    """
 
     layer: Any
     adapter: str
     path: str = ""  # of the layer inside the base model, as in an adapter file's keys
 
+    zero_side: ClassVar[Side] = "B"  # the factor that is zero in a fresh LoRA
+    bare_factors: ClassVar[bool] = False  # Parameters, where other kinds have modules
+    is_linear: ClassVar[bool] = False  # only these can be quantised, or split by tensor parallelism
+    why_unsupported: ClassVar[str | None] = None  # the reason that this kind always gets a plain init
+
+    @abstractmethod
+    def terms(self, x: Tensor, dy: Tensor) -> Terms:
+        """One call's part of the weight's gradient, from the input and the output's gradient."""
+
+    @abstractmethod
+    def as_blocks(self, weight: Tensor) -> Tensor:
+        """The stored weight as [block, d_out, d_in]."""
+
+    @property
+    def parameter_name(self) -> str | None:
+        """Set where the adapter is on a bare parameter, and not on a module."""
+        return None
+
+    @property
+    def can_hold_offset(self) -> bool:
+        return False
+
     @cached_property
-    def kind(self) -> Kind:
-        return next((kind for cls, kind in _KINDS if isinstance(self.layer, cls)), Kind.LINEAR)
+    def layout(self) -> Layout:
+        return Layout()
 
     @cached_property
     def name(self) -> str:
         """The module's or parameter's name in the model before PEFT wrapped it."""
         name = self.path.replace(".base_layer", "")
-        return f"{name}.{self.layer.parameter_name}" if self.kind is Kind.PARAMETER else name
-
-    @cached_property
-    def layout(self) -> Layout:
-        if self.kind is Kind.PARAMETER:
-            return Layout(experts=self.layer.num_experts)
-        return Layout(groups=self.base.groups if self.kind is Kind.CONV else 1)
+        return f"{name}.{self.parameter_name}" if self.parameter_name else name
 
     @cached_property
     def rank(self) -> int:
@@ -77,20 +83,18 @@ class Target:
     @property
     def weight(self) -> Any:
         """The base weight as it is stored, or None for a quantiser that keeps it under another name."""
-        name = self.layer.parameter_name if self.kind is Kind.PARAMETER else "weight"
-        return getattr(self.base, name, None)
+        return getattr(self.base, self.parameter_name or "weight", None)
 
     @property
     def scaling(self) -> float:
         return self.layer.scaling[self.adapter]
 
     @property
-    def zero_side(self) -> Side:
-        """The factor that is zero in a fresh LoRA."""
-        return "A" if self.kind is Kind.EMBEDDING else "B"
+    def device(self) -> torch.device:
+        return compute_device(self.parameter("A"))
 
     def container_name(self, side: Side) -> str:
-        return f"lora_embedding_{side}" if self.kind is Kind.EMBEDDING else f"lora_{side}"
+        return f"lora_{side}"
 
     def container(self, side: Side) -> Any:
         return getattr(self.layer, self.container_name(side))
@@ -100,7 +104,7 @@ class Target:
         return dict(self.container(side).items())[self.adapter]
 
     def parameter(self, side: Side) -> nn.Parameter:
-        return self.trained(side) if self.kind is Kind.EMBEDDING else self.trained(side).weight
+        return self.trained(side) if self.bare_factors else self.trained(side).weight
 
     def shape(self, side: Side) -> tuple[int, ...]:
         return full_shape(self.parameter(side))
@@ -111,11 +115,3 @@ class Target:
 
 def unwrapped_name(name: str) -> str:
     return _WRAPPERS.sub("", name).rstrip(".")
-
-
-def find_targets(base_model: nn.Module, adapter: str, prefix: str = "") -> list[Target]:
-    return [
-        Target(layer, adapter, unwrapped_name(path))
-        for path, layer in base_model.named_modules(prefix=prefix)
-        if isinstance(layer, LoraLayer) and adapter in (*layer.lora_A, *layer.lora_embedding_A)
-    ]

@@ -11,9 +11,9 @@ from torch.distributed.tensor import DTensor, Shard
 from loraga.distributed.sharding import fsdp_modules, is_zero3
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.maths.estimators import Block
 from loraga.maths.halves import SIDES
-from loraga.model.targets import Kind, Target
+from loraga.maths.sketches import Block
+from loraga.model.targets import Target
 
 WHOLE = slice(None)
 
@@ -87,7 +87,7 @@ class Topology:
         """The layer's split, if its adapter is sharded to match."""
         split = self._splits.get(id(target.weight))
         factors = {side: self._splits.get(id(target.parameter(side))) for side in SIDES}
-        if target.kind is Kind.PARAMETER and (split or self.zero3):
+        if target.parameter_name and (split or self.zero3):
             raise LoraGAError(
                 f"{target.name}: target_parameters is not supported under tensor parallelism, expert "
                 "parallelism or ZeRO-3. Use DDP, FSDP2 or ZeRO-2."
@@ -97,7 +97,7 @@ class Topology:
                 f"{target.name}: a tensor-parallel LoRA factor cannot be an FSDP unit of its own. Call "
                 "fully_shard on the enclosing block."
             )
-        if split is None or target.kind is not Kind.LINEAR:
+        if split is None or not target.is_linear:
             return None
         if sorted(target.weight.shape) != sorted((target.d_out, target.d_in)):
             raise LoraGAError(

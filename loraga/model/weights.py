@@ -3,15 +3,13 @@
 from typing import Any
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from loraga.checkpoint.fingerprint import Sample, sample_positions
-from loraga.compat import peft_private
 from loraga.distributed.sharding import entries, gathered, whole
-from loraga.model.targets import Kind, Target, unwrapped_name
+from loraga.model.targets import Target, unwrapped_name
 
 MOST_SAMPLED_LAYERS = 256
 
@@ -34,27 +32,20 @@ def as_matrix(module: nn.Module, weight: Tensor) -> Tensor:
 @torch.no_grad()
 def dense_blocks(target: Target) -> Tensor:
     """The whole weight as fp32 [block, d_out, d_in]. A collective, if it is sharded."""
-    if target.kind is Kind.LINEAR and is_quantised(target.base):
+    if target.is_linear and is_quantised(target.base):
         chunks = torch.arange(target.d_in).split(1024)
         return torch.cat([_probe_columns(target, columns) for columns in chunks], 1)[None]
     with gathered([target.weight]):
-        weight = whole(target.weight).to(torch.float32, copy=True)
-    if target.kind is Kind.PARAMETER:
-        weight = weight.reshape(-1, *weight.shape[-2:])
-        return weight.mT if peft_private.stores_transposed(target.layer) else weight
-    matrix = weight.T if target.kind is Kind.EMBEDDING else as_matrix(target.base, weight)
-    return rearrange(matrix, "(group out) d -> group out d", group=target.layout.groups)
+        return target.as_blocks(whole(target.weight).to(torch.float32, copy=True))
 
 
 @torch.no_grad()
 def sample_target(target: Target) -> Sample | None:
-    if target.kind is Kind.LINEAR and is_quantised(target.base):
+    if target.is_linear and is_quantised(target.base):
         rows, column = sample_positions(target.d_out, target.d_in)
         values = _probe_columns(target, torch.tensor([column]))[rows, 0]
         return Sample.of((target.d_out, target.d_in), values.tolist(), quantised=True)
-    if target.kind in (Kind.LINEAR, Kind.CONV, Kind.EMBEDDING):
-        return _sample_module(target.base)
-    return None
+    return None if target.parameter_name or target.why_unsupported else _sample_module(target.base)
 
 
 def fingerprint(base_model: nn.Module, targets: list[Target]) -> dict[str, Sample]:
@@ -82,17 +73,23 @@ def _sample_module(module: Any) -> Sample | None:
         return Sample.of((matrix.shape[0], matrix.shape[1]), values.tolist())
 
 
+def input_dtype(target: Target) -> torch.dtype:
+    """What the base layer computes in. GPTQ's and AWQ's kernels take only the dtype of their scales."""
+    module = target.base
+    tensors = target.weight, getattr(module, "scales", None), getattr(module, "bias", None)
+    dtypes = (getattr(module, "compute_dtype", None), *(getattr(tensor, "dtype", None) for tensor in tensors))
+    return next((d for d in dtypes if d and d.is_floating_point and d.itemsize >= 2), torch.float32)
+
+
 def _probe_columns(target: Target, columns: Tensor) -> Tensor:
     """Columns of a quantised weight, read by running the layer: that needs no knowledge of its format."""
     module = target.base
-    dtypes = (getattr(module, "compute_dtype", None), getattr(target.weight, "dtype", None))
-    dtype = next((d for d in dtypes if d and d.is_floating_point and d.itemsize >= 2), torch.float32)
     inputs = torch.zeros(len(columns) + 1, target.d_in)  # the row that stays zero gives the bias
     inputs[torch.arange(len(columns)), columns] = 1
     attributes = dict(vars(module))
     try:
         module.training = True  # in eval mode bitsandbytes may repack its weights for the CPU
-        outputs = module(inputs.to(target.parameter("A").device, dtype)).float()
+        outputs = module(inputs.to(target.device, input_dtype(target))).float()
     finally:
         vars(module).update(attributes)
     return (outputs[:-1] - outputs[-1]).T

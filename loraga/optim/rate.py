@@ -1,44 +1,68 @@
-"""The rule for a learning rate, from docs/tuning.md, and the warning for a run that is far from it."""
+"""The choice of learning rate, betas and schedule. docs/tuning.md has the reasons and the evidence."""
 
 import math
 from statistics import median
-from typing import Any
 
-from loraga.errors import warn
+from loraga.errors import LoraGAError
 from loraga.model.subject import Subject
 
-# An Adam step moves a weight in proportion to rate · scaling · sqrt(rank / gamma). This is the best
-# value of that product in the GSM8K benchmark.
-BEST_STEP = 2e-4
-# The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
-MOST_ABOVE, MOST_BELOW = 5, 10
+WARMUP = 0.05
+# Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
+WHITENED_STEP, LORA_GA_STEP = 0.03, 0.009
+# They were fitted near this rank, width and length.
+RANK, WIDTH, STEPS = 8, 576, 32
+# Beyond this many tokens in a step, more of them hardly allow a higher rate.
+NOISY_TOKENS = 500
+# On few tokens the init overfits, and its steps look gentler than they are.
+FEW_TOKENS = 128
+# One step may change a row of A by this much. A row starts at a length of 0.58 or less.
+MOST_CHANGE_OF_A = 0.25
+# Without the whitened step, the same init bears less.
+SHARE_FOR_PLAIN_ADAM = 0.6
+# A head or an embedding that trains whole has no small factor to soften its steps.
+MOST_FOR_OTHER_PARAMETERS = 3e-4
 
 
-def suggested_rate(*, scaling: float, rank: int, gamma: float) -> float:
-    return BEST_STEP * math.sqrt(gamma / rank) / scaling
+def schedule(step: int, steps: int) -> float:
+    """The share of the peak rate. No step is wasted on a rate of zero."""
+    warmup = math.ceil(WARMUP * steps)
+    return max(0.0, min((step + 1) / (warmup + 1), (steps - step) / max(1, steps - warmup)))
 
 
-def warn_of_far_rate(subject: Subject, optimizer: Any, configured_rate: float) -> None:
-    settings = subject.config.record.settings
-    rate = _adam_rate(subject, optimizer, configured_rate)
-    if not rate or settings.get("scale") != "stable":  # the rule was not measured for anything else
-        return
-    gamma = settings["gamma"]
-    rule = median(suggested_rate(scaling=t.scaling, rank=t.rank, gamma=gamma) for t in subject.targets)
-    if not rule / MOST_BELOW <= rate <= rule * MOST_ABOVE:
-        outcome = "oscillate or end higher" if rate > rule else "fall slowly"
-        warn(
-            f"The learning rate is {rate:.2g}, and about {rule:.2g} suits LoRA-GA at this lora_alpha, rank "
-            f"and gamma, so the loss may {outcome}. Plain LoRA's rates do not carry over: search near "
-            f"{rule:.2g}."
+def chosen_betas(steps: int) -> tuple[float, float]:
+    """A short run cannot wait for long averages."""
+    shortness = min(1, 2 * STEPS / steps)
+    return round(min(0.9, 1 - 0.4 * shortness**0.5), 2), round(min(0.99, 1 - 0.05 * shortness**0.5), 3)
+
+
+def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = None) -> float:
+    """The rate at which a step disturbs the loss as much as changing the weights by a fixed share would."""
+    record, targets = subject.config.record, subject.targets
+    terrain, rank = record.terrain, median(target.rank for target in targets)
+    length = ((STEPS + 8) / (steps + 8)) ** (1 / 3)
+    if terrain is None or record.report is None:
+        if record.split and record.settings.get("scale") == "stable":  # a checkpoint of format 1
+            scaling = median(target.scaling for target in targets)
+            return lora_ga_rule(scaling=scaling, rank=rank, gamma=record.settings["gamma"]) * length
+        raise LoraGAError("This run's statistics were not saved, so no rate can be chosen. Pass one as lr.")
+    if not terrain.steepness:
+        raise LoraGAError(
+            "No linear layer or convolution got a gradient to choose a rate from. Pass one as lr."
         )
+    per_batch = terrain.tokens or NOISY_TOKENS
+    tokens, seen = per_batch * (batches_per_step or terrain.ranks), per_batch * record.report.batches_used
+    rate = length * math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
+    if record.split:
+        return LORA_GA_STEP * rate
+    width = median(target.d_in for target in targets)
+    rate *= WHITENED_STEP * math.sqrt(RANK / rank * min(1, WIDTH / width))
+    return min(rate, MOST_CHANGE_OF_A / math.sqrt(width)) * seen / (seen + FEW_TOKENS)
 
 
-def _adam_rate(subject: Subject, optimizer: Any, configured_rate: float) -> float | None:
-    """The adapter's rate before any schedule, or None if the optimizer is not of Adam's kind."""
-    groups = [group for group in getattr(optimizer, "param_groups", []) if "betas" in group]
-    factor = subject.targets[0].parameter("A")
-    for group in groups:
-        if any(parameter is factor for parameter in group["params"]):
-            return float(group.get("initial_lr", group["lr"]))
-    return configured_rate if groups else None  # DeepSpeed's groups hold flat copies
+def for_other_parameters(peak: float) -> float:
+    return min(peak, MOST_FOR_OTHER_PARAMETERS)
+
+
+def lora_ga_rule(*, scaling: float, rank: float, gamma: float) -> float:
+    """From the settings alone. An Adam step moves a weight as rate · scaling · sqrt(rank / gamma)."""
+    return 2e-4 * math.sqrt(gamma / rank) / scaling

@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ import psutil
 import torch
 from torch import nn
 
+from loraga.compat.torch_versions import memory_counters
+from loraga.distributed.sharding import compute_device
 from loraga.errors import LoraGAError, readable_size
-from loraga.maths.estimators import ESTIMATORS
 from loraga.model.targets import Target
 from loraga.reporting import MemoryReport
 from loraga.settings import Settings
+from loraga.statistics.sums import sketch_kinds
 
 HOST = torch.device("cpu")
 # An SVD's copy of the matrix, its factors and its workspace, in units of the matrix.
@@ -43,8 +46,13 @@ def free_bytes(device: torch.device) -> float:
     if device.type == "cpu":
         ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         return min(psutil.virtual_memory().available, cgroup_headroom()) / ranks_here
-    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
-    return torch.accelerator.get_memory_info(device)[0] + cached
+    if (counters := memory_counters(device)) is None:
+        return math.inf
+    return (
+        counters.mem_get_info(device)[0]
+        + counters.memory_reserved(device)
+        - counters.memory_allocated(device)
+    )
 
 
 def cgroup_headroom(root: Path = Path("/")) -> float:
@@ -72,28 +80,29 @@ def check_exact_fits(shapes: dict[Target, tuple[int, int]], settings: Settings) 
     if settings.estimator != "exact":
         return
 
-    def shortfall(estimator: str, offload: bool) -> str | None:
-        for device, needed in _needs(shapes, estimator, offload).items():
+    def shortfall(offload: bool) -> str | None:
+        for device, needed in _needs(shapes, replace(settings, offload=offload)).items():
             if needed > (free := free_bytes(device)):
                 place = "the host" if device == HOST else device
                 return f"{readable_size(needed)} on {place}, where {readable_size(free)} is free"
         return None
 
-    if problem := shortfall("exact", settings.offload):
-        streaming = sum(_needs(shapes, "streaming", False).values())
+    if problem := shortfall(settings.offload):
+        streaming = sum(_needs(shapes, replace(settings, estimator="streaming", offload=False)).values())
         options = [f'estimator="streaming" ({readable_size(streaming)})', "fewer target_modules"]
-        if not shortfall("exact", not settings.offload):
+        if not shortfall(not settings.offload):
             options.insert(0, f"offload={not settings.offload}")
         raise LoraGAError(f'estimator="exact" needs {problem}. These would fit: {", ".join(options)}.')
 
 
-def _needs(shapes: dict[Target, tuple[int, int]], estimator: str, offload: bool) -> Counter[torch.device]:
+def _needs(shapes: dict[Target, tuple[int, int]], settings: Settings) -> Counter[torch.device]:
+    kinds = sketch_kinds(settings).values()
     state: Counter[torch.device] = Counter()
     workspace: Counter[torch.device] = Counter()
     for target, shape in shapes.items():
-        device = target.parameter("A").device
-        size = 4 * sum(map(math.prod, ESTIMATORS[estimator].state_shapes(*shape, target.rank)))
-        state[HOST if offload else device] += size * target.layout.blocks
+        device = target.device
+        size = 4 * sum(math.prod(part) for kind in kinds for part in kind.state_shapes(*shape, target.rank))
+        state[HOST if settings.offload else device] += size * target.layout.blocks
         workspace[device] = max(workspace[device], SVD_WORKSPACE * size)
     return state + workspace
 
@@ -121,7 +130,8 @@ class PeakMeter:
         self._weights: Counter[torch.device] = Counter({HOST: 0})
         for tensor in chain(model.parameters(), model.buffers()):
             self._weights[tensor.device] += _stored_bytes(tensor)
-        self._devices = [device for device in self._weights if device != HOST]
+        used = {*self._weights, *map(compute_device, model.parameters())}
+        self._devices = [d for d in used if d.type not in ("cpu", "meta") and memory_counters(d)]
         self._process = psutil.Process()
         self._host_peak = 0
         self._done = threading.Event()
@@ -130,7 +140,7 @@ class PeakMeter:
 
     def __enter__(self) -> "PeakMeter":
         for device in self._devices:
-            torch.accelerator.reset_peak_memory_stats(device)
+            memory_counters(device).reset_peak_memory_stats(device)
         self._sampler.start()
         return self
 
@@ -147,7 +157,7 @@ class PeakMeter:
             finished = self._done.wait(0.05)
 
     def report(self, estimator: Counter[torch.device]) -> dict[str, MemoryReport]:
-        peaks = {device: torch.accelerator.max_memory_allocated(device) for device in self._devices}
+        peaks = {device: memory_counters(device).max_memory_allocated(device) for device in self._devices}
         reports = {}
         for device, peak in {**peaks, HOST: self._host_peak}.items():
             weights, state = self._weights[device], estimator[device]

@@ -9,24 +9,25 @@ from typing import Any
 import torch
 
 from loraga.adapter.install import Plan
-from loraga.adapter.split.layers import Start
-from loraga.distributed.reduce import broadcast_factors
+from loraga.adapter.start import Start
+from loraga.adapter.whitening import Whitening
+from loraga.checkpoint.record import Terrain
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
-from loraga.maths.factors import Factors, gain, gradient_rank, lora_ga_factors, plain_factors, weight_gain
-from loraga.model import weights
+from loraga.maths.whitening import Whitener
+from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
-from loraga.model.targets import Kind, Target
+from loraga.model.targets import Target
 from loraga.planning import memory, preflight
+from loraga.planning.factors import FactorsByBlock, all_factors, steepness
+from loraga.recipes import RECIPES
+from loraga.recipes.recipe import Factors, gradient_rank
 from loraga.reporting import LayerReport, Report
 from loraga.settings import Settings
-from loraga.statistics.batches import LossFn, default_loss
-from loraga.statistics.estimate import Estimate, estimate
-from loraga.statistics.passes import progress_bar
-from loraga.statistics.sums import MatrixSum, why_not_estimated
+from loraga.statistics.batches import DEFAULT_LOSS, LossFn
+from loraga.statistics.estimate import estimate
 
 MOST_REPORTED_VALUES = 64
-FactorsByBlock = dict[tuple[Target, int], Factors]
 
 
 def make_plan(
@@ -40,7 +41,7 @@ def make_plan(
     preflight.check_offset(subject, settings)
     topology = preflight.read_topology(subject, settings, team)
     settings = replace(settings, seed=team.share(settings.seed)[0])
-    unestimated = {target: reason for target in subject.targets if (reason := why_not_estimated(target))}
+    unestimated = {t: reason for t in subject.targets if (reason := _why_not_estimated(t, settings))}
     if settings.strict:
         _announce_fallbacks([(target.name, reason) for target, reason in unestimated.items()], strict=True)
     shapes = {target: topology.local_shape(target) for target in subject.targets if target not in unestimated}
@@ -49,11 +50,11 @@ def make_plan(
 
     with memory.explaining_out_of_memory(settings), memory.PeakMeter(subject.runner) as meter:
         record = preflight.new_record(subject, settings, team)
-        gradients = estimate(subject, dataloader, loss_fn or default_loss, settings, topology, team)
-        with torch.autocast(next(iter(subject.targets)).parameter("A").device.type, enabled=False):
-            factors = _all_factors(subject.targets, gradients, settings, team)
+        sums = estimate(subject, shapes, dataloader, loss_fn or DEFAULT_LOSS, settings, topology, team)
+        with full_precision(target.device for target in subject.targets):
+            factors = all_factors(subject.targets, sums, settings, team)
 
-    layers = [_describe(target, index, found) for (target, index), found in factors.items()]
+    layers = [_describe(target, index, found, settings) for (target, index), found in factors.items()]
     if shapes and all(layer.init == "plain" for layer in layers):
         raise LoraGAError(
             "No targeted layer got a gradient. Check that the loss depends on target_modules and is not "
@@ -61,84 +62,39 @@ def make_plan(
         )
     _announce_fallbacks([(layer.name, layer.reason) for layer in layers if layer.reason], settings.strict)
     preflight.warn_of_unsaved_parameters(subject)
-    record.report = Report(
-        layers,
-        gradients.batches_used,
-        gradients.batches_skipped,
-        time.perf_counter() - started,
-        meter.report(gradients.state_bytes),
+    tally, seconds = sums.tally, time.perf_counter() - started
+    record.report = Report(layers, tally.used, tally.skipped, seconds, meter.report(sums.state_bytes))
+    record.terrain = Terrain(
+        steepness=steepness(factors, record.fingerprint),
+        tokens=tally.rows / tally.used,
+        ranks=team.size // len(topology.same_data),
     )
-    return Plan({target.name: _take_start(target, factors) for target in subject.targets}, record)
+    whitening = Whitening()
+    starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
+    return Plan(starts, record, whitening)
 
 
-def _all_factors(
-    targets: list[Target], gradients: Estimate, settings: Settings, team: Team
-) -> FactorsByBlock:
-    blocks = [(target, index) for target in targets for index in range(target.layout.blocks)]
-    numbers = {block: number for number, block in enumerate(blocks)}
-
-    def generator(target: Target, index: int) -> torch.Generator:
-        return torch.Generator().manual_seed((settings.seed * len(blocks) + numbers[target, index]) % 2**63)
-
-    def plain(target: Target, index: int) -> Factors:
-        lookup = target.kind is Kind.EMBEDDING
-        return plain_factors(target.d_out, target.d_in, target.rank, generator(target, index), lookup=lookup)
-
-    norms = _norms(gradients.matrices, settings, team)
-    found: FactorsByBlock = {}
-    ours = [matrix for matrix in gradients.matrices if matrix.owner == team.rank]
-    with progress_bar("SVD", len(ours), settings.progress and team.rank == 0) as bar:
-        for matrix in ours:
-            target, block = matrix.target, (matrix.target, matrix.index)
-            if any(tensor.any() for tensor in matrix.estimator.state[-1:]):
-                factors = lora_ga_factors(
-                    matrix.estimator.spectrum(target.parameter("A").device),
-                    rank=target.rank,
-                    direction=settings.direction,
-                    norm=norms[block],
-                    generator=generator(*block),
-                )
-                mean_values = factors.singular_values * gradients.to_mean
-                found[block] = Factors(factors.a.cpu(), factors.b.cpu(), mean_values.cpu())
-            else:
-                found[block] = plain(*block)
-            matrix.estimator.state = []
-            bar.update()
-
-    if team.size > 1:
-        team.share()
-        for matrix in gradients.matrices:
-            target, block = matrix.target, (matrix.target, matrix.index)
-            shape = target.d_out, target.d_in, target.rank
-            found[block] = broadcast_factors(found.get(block), shape, matrix.owner, team)
-    return {block: found.get(block) or plain(*block) for block in blocks}
+def _needed(settings: Settings) -> str:
+    return "2r" if RECIPES[settings.recipe].has_offset else "r"
 
 
-def _norms(matrices: list[MatrixSum], settings: Settings, team: Team) -> dict[tuple[Target, int], float]:
-    norms = {}
-    for matrix in matrices:
-        target = matrix.target
-        if settings.scale != "weightS":
-            norm = gain(settings.scale, d_out=target.d_out, gamma=settings.gamma, scaling=target.scaling)
-        else:
-            if matrix.index == 0:  # on every rank: reading a sharded weight is a collective
-                dense = weights.dense_blocks(target)
-            if matrix.owner != team.rank:
-                continue
-            norm = weight_gain(dense[matrix.index], rank=target.rank, scaling=target.scaling)
-            if norm == 0:
-                raise LoraGAError(f'{matrix.name} is zero, so scale="weightS" is too. Use scale="stable".')
-        norms[target, matrix.index] = norm
-    return norms
+def _why_not_estimated(target: Target, settings: Settings) -> str | None:
+    """The reason for a plain init that is known before any batch has run."""
+    directions = RECIPES[settings.recipe].directions(target.rank)
+    if not target.why_unsupported and directions > min(target.d_out, target.d_in):
+        return (
+            f"too narrow: {_needed(settings)} = {directions} exceeds a side of {target.d_out}x{target.d_in}"
+        )
+    return target.why_unsupported
 
 
-def _describe(target: Target, index: int, factors: Factors) -> LayerReport:
+def _describe(target: Target, index: int, factors: Factors, settings: Settings) -> LayerReport:
     rank = gradient_rank(factors.singular_values)
-    init, reason = "lora-ga", None
+    init, reason = settings.recipe, None
     if rank == 0:
-        init, reason = "plain", why_not_estimated(target) or "no gradient"
-    elif rank < 2 * target.rank:
-        init, reason = "padded", "the gradient's rank is below 2r"
+        init, reason = "plain", _why_not_estimated(target, settings) or "no gradient"
+    elif rank < RECIPES[settings.recipe].directions(target.rank):
+        init, reason = "padded", f"the gradient's rank is below {_needed(settings)}"
     values = factors.singular_values[: min(rank, MOST_REPORTED_VALUES)].tolist()
     return LayerReport(
         target.block_name(index), target.rank, init, reason, [float(f"{v:.7g}") for v in values]
@@ -160,8 +116,11 @@ def _announce_fallbacks(fallbacks: list[tuple[str, str]], strict: bool) -> None:
     warn(f"These layers get a trainable fallback init: {which}. loraga.report(model) lists them all.")
 
 
-def _take_start(target: Target, factors: FactorsByBlock) -> Start:
+def _take_start(target: Target, factors: FactorsByBlock, whitening: Whitening) -> Start:
     blocks = [factors.pop((target, index)) for index in range(target.layout.blocks)]
+    for side in blocks[0].whiteners:
+        parts = zip(*(block.whiteners[side] for block in blocks), strict=True)
+        whitening.put(target, side, Whitener(*map(torch.stack, parts)))
     return Start(
         {"A": torch.stack([block.a for block in blocks]), "B": torch.stack([block.b for block in blocks])},
         torch.stack([block.singular_values[0] > 0 for block in blocks]),

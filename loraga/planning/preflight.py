@@ -1,19 +1,22 @@
 """What is checked and recorded about a model before any batch runs or any checkpoint loads."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
 from loraga.adapter import install
 from loraga.adapter.split.containers import splits_of
-from loraga.checkpoint.record import Record, resized
+from loraga.adapter.split.offset import rounding_warning
+from loraga.checkpoint.fingerprint import Sample
+from loraga.checkpoint.record import Record
+from loraga.checkpoint.sizes import resized, unscaled
 from loraga.distributed.sharding import is_partitioned, reshard
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.model import refusals, weights
 from loraga.model.subject import Subject
-from loraga.model.targets import Kind
 from loraga.model.topology import Topology, check_ranks_agree
+from loraga.recipes import RECIPES
 from loraga.settings import Settings
 
 
@@ -21,19 +24,20 @@ def check_fresh(subject: Subject) -> None:
     reshard(subject.runner)
     refusals.check_in_memory(subject.runner)
     refusals.check_layers(subject.targets)
-    refusals.check_base_is_original(subject.peft_model)
+    refusals.check_base_is_original(subject.host.configs)
+    if install.is_initialised(subject):
+        raise LoraGAError(
+            f"Adapter {subject.adapter!r} is already initialised, and would be overwritten. Train it as it "
+            "is, or start again from the base model with the LoraConfig that you first made."
+        )
+    is_split = install.is_attached(subject) and subject.config.record.split
     for target in subject.targets:
-        if install.is_attached(subject) and subject.adapter not in splits_of(target.layer):
+        if is_split and subject.adapter not in splits_of(target.layer):
             raise LoraGAError(
                 "This config comes from an initialised model, so its rank is doubled. Pass the LoraConfig "
                 "that you first made."
             )
         for adapter, split in splits_of(target.layer).items():
-            if adapter == subject.adapter and not split.pending:
-                raise LoraGAError(
-                    f"Adapter {adapter!r} is already initialised, and would be overwritten. Train it as it "
-                    "is, or start again from the base model."
-                )
             if adapter != subject.adapter and split.in_weights:
                 raise LoraGAError(
                     f"Adapter {adapter!r} keeps its offset in the base weights. To have several LoRA-GA "
@@ -46,14 +50,13 @@ def check_offset(subject: Subject, settings: Settings) -> None:
     if settings.offset != "weights":
         return
     refusals.check_weights_mode(subject.base_model, subject.targets)
-    if coarse := {t.weight.dtype for t in subject.targets} & {torch.float16, torch.bfloat16}:
-        message = (
-            f'offset="weights" rounds the offset weights to {coarse.pop()}, so the model starts, and '
-            'unloads, only close to the base model. offset="adapter" is exact.'
-        )
+    kinds = {target.device.type for target in subject.targets}
+    dtypes = {target.weight.dtype for target in subject.targets}
+    dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds - {"meta"} if torch.is_autocast_enabled(kind)}
+    if coarse := dtypes & {torch.float16, torch.bfloat16}:
         if settings.strict:
-            raise LoraGAError(message)
-        warn(message)
+            raise LoraGAError(rounding_warning(coarse.pop()))
+        warn(rounding_warning(coarse.pop()))
 
 
 def check_can_run(subject: Subject) -> None:
@@ -90,13 +93,24 @@ def read_topology(subject: Subject, settings: Settings, team: Team) -> Topology:
     )
     check_ranks_agree(
         team,
-        (settings.estimator, settings.offset, settings.direction, settings.scale, settings.gamma),
+        (
+            settings.recipe,
+            settings.estimator,
+            settings.offset,
+            settings.direction,
+            settings.scale,
+            settings.gamma,
+        ),
         "The ranks were given different options. Pass the same ones on every rank.",
     )
     return topology
 
 
 def new_record(subject: Subject, settings: Settings, team: Team) -> Record:
+    return replace(blank_record(subject, settings), fingerprint=read_fingerprint(subject, team))
+
+
+def read_fingerprint(subject: Subject, team: Team) -> dict[str, Sample]:
     fingerprint = weights.fingerprint(subject.base_model, subject.targets)
     check_ranks_agree(
         team,
@@ -104,11 +118,30 @@ def new_record(subject: Subject, settings: Settings, team: Team) -> Record:
         "The ranks hold different base weights. Pipeline parallelism is not supported. Load the same model "
         "on every rank, or wrap it in DDP first; for separate models, pass each its own group.",
     )
+    return fingerprint
+
+
+def blank_record(subject: Subject, settings: Settings) -> Record:
+    """With no fingerprint, so it reads no weight."""
     fused = {
         target.path: {"parameter": target.name, "experts": target.layout.experts}
         for target in subject.targets
-        if target.kind is Kind.PARAMETER
+        if target.parameter_name
     }
-    trained = resized(vars(subject.config), 0.5 if install.is_attached(subject) else 1)
-    options = {name: value for name, value in asdict(settings).items() if name != "progress"}
-    return Record(trained, options, fingerprint, fused)
+    config = subject.config
+    if install.is_attached(subject) and config.record.recipe != settings.recipe:
+        raise LoraGAError(
+            f"This adapter has been set up for recipe={config.record.recipe!r}, not {settings.recipe!r}. Use "
+            "that recipe, or start again from the base model."
+        )
+    trained = config.record.trained if install.is_attached(subject) else resized(vars(config), 1)
+    return Record(
+        trained=unscaled(trained) if subject.host.needs_unit_scaling else trained,
+        settings={
+            name: value for name, value in asdict(settings).items() if name not in ("progress", "recipe")
+        },
+        fingerprint={},
+        fused=fused,
+        recipe=settings.recipe,
+        split=RECIPES[settings.recipe].has_offset,
+    )

@@ -6,20 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
+from loraga.checkpoint.extras import read_adapter
 from loraga.checkpoint.folder import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Checkpoint, Pair
 from loraga.checkpoint.locations import check_vacant, new_folder
-from loraga.checkpoint.record import offsets_the_base, same_size
+from loraga.checkpoint.record import offsets_the_base
+from loraga.checkpoint.sizes import same_size
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.halves import Layout
 from loraga.maths.lowrank import svd_of_product
+from loraga.serving.companions import copy_from_run
 
 # The values that vLLM's --max-lora-rank takes, and its default.
 VLLM_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 VLLM_DEFAULT_RANK = 16
+VLLM_HEADS = {"score", "classifier"}  # the only whole modules that it takes from an adapter
 
 
 @dataclass(frozen=True)
@@ -59,7 +62,7 @@ def export(
     check_vacant(out)
     source = Checkpoint.find(checkpoint)
     source.check_is_product_of_factors()
-    tensors = load_file(source.weights)
+    tensors = read_adapter(source)
     if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise LoraGAError(
             f"{source.weights} is not finite in {listed(broken, 3)}. Use an earlier checkpoint."
@@ -73,8 +76,8 @@ def export(
     kept = sum(part for part, _ in energies) / total if total and rank < widest else 1.0
     for update in updates:
         pair = update.pair
-        tensors[pair.a.key] = update.layout.pack("A", update.a, pair.a.shape).contiguous()
-        tensors[pair.b.key] = update.layout.pack("B", update.b, pair.b.shape).contiguous()
+        tensors[pair.key("A")] = update.layout.pack("A", update.a, pair.a.shape).contiguous()
+        tensors[pair.key("B")] = update.layout.pack("B", update.b, pair.b.shape).contiguous()
         if (bias := f"{KEY_PREFIX}{pair.path}.lora_B.bias") in tensors:
             tensors[bias] = tensors[bias] * update.scaling
 
@@ -92,13 +95,14 @@ def export(
         key: None for key in ("lora_ga_config", "corda_config", "astra_config") if key in source.config
     }
     config = {**source.config, **sizes, **no_init, "init_lora_weights": True, "inference_mode": True}
-    _warn_of_vllm(source, rank)
+    if source.weights.name == WEIGHTS_FILE:
+        _warn_of_vllm(source, rank)
     with new_folder(out) as folder:
-        (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
-        try:
-            save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(error) from error
+        copy_from_run(source.run_folder, folder)
+        if source.weights.name == WEIGHTS_FILE:
+            (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
+        named = {entry.key: tensors[key] for key, entry in source.entries.items()}  # as the source names them
+        save_file(named, folder / source.weights.name, metadata={"format": "pt"})
     share = f" It keeps {kept:.2%} of the update." if rank < widest else ""
     print(f"Wrote {out}. A server must allow LoRA rank {rank}.{share}")
     return Exported(out, rank, kept)
@@ -120,10 +124,9 @@ def _initial_tensors(source: Checkpoint, initial: str | Path | None) -> dict[str
         )
     start = Checkpoint.find(initial)
     shapes = [{pair.path: (pair.a.shape, pair.b.shape) for pair in each.pairs} for each in (source, start)]
-    same_rule = bool(start.config.get("use_rslora")) == bool(source.config.get("use_rslora"))
-    if shapes[0] != shapes[1] or not same_rule or not same_size(source.config, start.config):
+    if shapes[0] != shapes[1] or not same_size(source.config, start.config):
         raise LoraGAError(f"{start.folder} has other layers, ranks or alphas than {source.folder}.")
-    return load_file(start.weights)
+    return read_adapter(start)
 
 
 def _updates(
@@ -139,13 +142,13 @@ def _updates(
         fused = source.record.fused.get(pair.path, {}) if source.record else {}
         layout = Layout(experts=fused.get("experts", 1), groups=pair.a.shape[0] // pair.b.shape[1])
         scaling = source.scaling(pair, fused.get("parameter", pair.path), layout.experts)
-        a, b = tensors[pair.a.key].float(), tensors[pair.b.key].float()
+        a, b = tensors[pair.key("A")].float(), tensors[pair.key("B")].float()
         if initial is not None:
-            a = layout.difference_form("A", a, initial[pair.a.key].float())
-            b = layout.difference_form("B", b, initial[pair.b.key].float())
+            a = layout.difference_form("A", a, initial[pair.key("A")].float())
+            b = layout.difference_form("B", b, initial[pair.key("B")].float())
         elif b.shape[1] % (2 * layout.experts) == 0:
-            # The two forms have one product for any adapter, but only a LoRA-GA one gains by the change.
-            halves_a, halves_b = layout.split_saved("A", a), layout.split_saved("B", b)
+            # Format 1 and state dicts have the exact form. No other adapter gains by the change.
+            halves_a, halves_b = layout.split_exact("A", a), layout.split_exact("B", b)
             if layout.is_frozen_half(halves_a[1], halves_b[1]):
                 a, b = layout.difference_form("A", *halves_a), layout.difference_form("B", *halves_b)
         updates.append(_Update(pair, layout, scaling, layout.unpack("A", a), layout.unpack("B", b) * scaling))
@@ -173,7 +176,13 @@ def _resize(update: _Update, rank: int) -> tuple[float, float]:
 
 def _warn_of_vllm(source: Checkpoint, rank: int) -> None:
     config = source.config
-    rejected = [field for field in ("use_dora", "modules_to_save", "lora_bias") if config.get(field)]
+    rejected = [field for field in ("use_dora", "lora_bias", "trainable_token_indices") if config.get(field)]
+    rejected += ["modules_to_save"] * bool(set(config.get("modules_to_save") or []) - VLLM_HEADS)
+    whole = {
+        key.replace(".base_layer", "").rpartition(".")[0] for key in source.others if key.endswith(".weight")
+    }
+    whole = {module for module in whole if module.rpartition(".")[2] not in VLLM_HEADS}
+    rejected += [f"the whole weights of {listed(sorted(whole), 2)}"] * bool(whole)
     rejected += ["bias"] * (config.get("bias", "none") != "none")
     if rejected:
         warn(f"vLLM rejects adapters with {listed(rejected)}. To serve this one there, use loraga.merge.")

@@ -14,8 +14,10 @@ from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError
 from loraga.serving.modelfiles import ModelFiles, Piece, renamed
-from loraga.serving.outputs import Output, Update
+from loraga.serving.outputs import NewRows, Output, Update
 from loraga.serving.structure import Structure, structure_for
+
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
 
 
 class MergePlan:
@@ -23,7 +25,16 @@ class MergePlan:
 
     def __init__(self, files: ModelFiles, adapter: Checkpoint) -> None:
         self._files, self._adapter = files, adapter
-        self._saved = {key: entry for key, entry in adapter.others.items() if ".lora_" not in key}
+        self._saved = {
+            key: entry
+            for key, entry in adapter.others.items()
+            if ".lora_" not in key and not key.endswith(TOKEN_ROWS)
+        }
+        self._token_rows = {
+            f"{key.removesuffix(TOKEN_ROWS)}.weight": entry
+            for key, entry in adapter.others.items()
+            if key.endswith(TOKEN_ROWS)
+        }
         self._structure: Structure | None = None
         self._renaming = ""
         self._pieces: dict[str, list[Piece]] = {}
@@ -37,6 +48,8 @@ class MergePlan:
         filled_in = [key for group in tied for key in self._give_each_its_own(group)]
         for key in sorted(self._saved, key=self._trained_alone):
             self._replace(key, self._saved[key], tied)
+        for key, rows in self._token_rows.items():
+            self._replace_rows(key, rows, tied)
         for pair in adapter.pairs:
             self._add(pair)
         self._check_nothing_is_left()
@@ -48,10 +61,12 @@ class MergePlan:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
         embeddings and heads may be tied or new, and keys may be renamed or fused."""
         pairs, config = self._adapter.pairs, self._adapter.config
-        keys = [f"{pair.path}.weight" for pair in pairs] + [_unwrapped(key) for key in self._saved]
+        keys = [f"{pair.path}.weight" for pair in pairs] + [
+            _unwrapped(key) for key in (*self._saved, *self._token_rows)
+        ]
         renaming = self._files.match_by_name(keys)
         in_blocks = all(re.search(r"\.\d+\.", key) for key in keys) and not any(p.is_embedding for p in pairs)
-        if renaming is not None and (in_blocks or self._files.config is None):
+        if renaming is not None and (in_blocks or not self._files.is_of_transformers):
             self._renaming = renaming
             return
         self._structure = structure_for(self._files, config, list(map(_unwrapped, keys)))
@@ -77,14 +92,12 @@ class MergePlan:
         return self._files.stores_transposed(path, self._adapter.config.get("fan_in_fan_out", False))
 
     def _check_base(self) -> None:
-        recorded = self._adapter.record.fingerprint if self._adapter.record else {}
-        resized = {_unwrapped(key): entry.shape for key, entry in self._saved.items()}
-        found = {}
-        for name, sample in recorded.items():
-            for piece in self._find(f"{name}.weight")[:1]:
-                sampled = _sample(piece.entry, self._is_transposed(name))
-                if sampled.shape == sample.shape or tuple(sample.shape) not in resized.values():
-                    found[name] = sampled
+        recorded = self._adapter.base_fingerprint
+        found = {
+            name: _sample(piece.entry, self._is_transposed(name))
+            for name in recorded
+            for piece in self._find(f"{name}.weight")[:1]
+        }
         check_same_base(recorded, found, str(self._adapter.folder))
 
     def _give_each_its_own(self, group: list[str]) -> list[str]:
@@ -116,6 +129,21 @@ class MergePlan:
             if rest or (piece.entry.shape != entry.shape and not self._structure):
                 raise LoraGAError(f"The adapter's {key} has shape {entry.shape}; the base's does not.")
             self.outputs[piece.entry.key].source = entry
+
+    def _replace_rows(self, key: str, rows: Entry, tied: list[list[str]]) -> None:
+        """`trainable_token_indices`: one list for the input embedding, or a list for each named layer."""
+        indices = self._adapter.config.get("trainable_token_indices") or []
+        if isinstance(indices, dict):
+            indices = next((found for name, found in indices.items() if key.endswith(f"{name}.weight")), [])
+        for sharer in next((group for group in tied if key in group), [key]):
+            output = self.outputs[self._require(sharer)[0].entry.key]
+            height, width = output.source.shape
+            if rows.shape != (len(indices), width) or max(indices) >= height:
+                raise LoraGAError(
+                    f"The adapter trains tokens up to {max(indices, default=0)}, and the base's {sharer} has "
+                    f"{height}. Save the run with save_embedding_layers=True, or merge into the larger model."
+                )
+            output.new_rows = NewRows(tuple(index % height for index in indices), rows)
 
     def _follow_new_shape(self, key: str, entry: Entry, structure: Structure, config: dict[str, Any]) -> None:
         """A saved module may be a new head, or have a new vocabulary or number of labels."""
@@ -179,6 +207,7 @@ class MergePlan:
             for p in self._adapter.pairs
             for leaf in ("lora_B.bias", "lora_magnitude_vector")
         }
+        used |= {key for key in self._adapter.others if key.endswith(TOKEN_ROWS)}
         if left := self._adapter.others.keys() - self._saved.keys() - used:
             raise LoraGAError(f"The adapter's {min(left)} finds no base tensor in {self._files.folder}.")
 
@@ -216,7 +245,7 @@ class MergePlan:
         outputs = [self.outputs[self._pieces[key][0].entry.key] for key in group if key in self._pieces]
         if any(output.update for output in outputs):
             return False
-        if all(output.source.file != self._adapter.weights for output in outputs):
+        if all(output.source.file != self._adapter.weights and not output.new_rows for output in outputs):
             return True
         if len({output.size for output in outputs}) > 1:
             return False
@@ -224,7 +253,7 @@ class MergePlan:
 
 
 def _unwrapped(key: str) -> str:
-    return key.replace(".base_layer", "")
+    return key.replace(".base_layer", "").replace(".token_adapter", "")
 
 
 def _read_factors(pair: Pair, experts: int) -> tuple[np.ndarray, np.ndarray]:

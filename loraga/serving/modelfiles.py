@@ -10,8 +10,7 @@ from loraga.checkpoint.tensorfile import Entry, read_entries
 from loraga.errors import LoraGAError
 
 MODEL_CONFIG = "config.json"
-SINGLE_FILE = "model.safetensors"
-INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # transformers', diffusers'
 # What a model needs beside its weights: configs, tokenizer, chat template and its own code.
 COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
 
@@ -33,24 +32,39 @@ class ModelFiles:
     folder: Path
     config: dict[str, Any] | None  # None for a bare state dict
     entries: dict[str, Entry]
+    single_file: str  # what the weights are called if they are not sharded
 
     @classmethod
     def find(cls, source: str | Path) -> "ModelFiles":
-        patterns = ["model*.safetensors", *(f"*{suffix}" for suffix in COMPANION_SUFFIXES)]
-        folder = local_folder(source, patterns, ignored=["*/*"])
+        patterns = [
+            *(name.replace(".", "*.") for name in SINGLE_FILES),
+            *(f"*{suffix}" for suffix in COMPANION_SUFFIXES),
+        ]
+        folder = local_folder(
+            source, patterns, ignored=["onnx/*", "original/*", "coreml/*", "*checkpoint*/*"]
+        )
         config = read_json(folder / MODEL_CONFIG) if (folder / MODEL_CONFIG).exists() else None
         if config and config.get("quantization_config"):
             raise LoraGAError(
                 f"{source} is quantised. Merge into the full-precision model, then quantise that."
             )
-        if (folder / SINGLE_FILE).exists():
-            return cls(folder, config, read_entries(folder / SINGLE_FILE))
-        if not (folder / INDEX_FILE).exists():
+        for single in SINGLE_FILES:
+            if (folder / single).exists():
+                return cls(folder, config, read_entries(folder / single), single)
+            if (index := folder / f"{single}.index.json").exists():
+                return cls(folder, config, _read_shards(index), single)
+        if (folder / "model_index.json").exists():
             raise LoraGAError(
-                f"{source} has no {SINGLE_FILE} or {INDEX_FILE}. Pickled weights are not opened: load the "
-                "model and save_pretrained it first."
+                f"{source} is a pipeline. Pass the folder of the model that trained, such as unet."
             )
-        return cls(folder, config, _read_shards(folder))
+        raise LoraGAError(
+            f"{source} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened: load the "
+            "model and save_pretrained it first."
+        )
+
+    @property
+    def is_of_transformers(self) -> bool:
+        return "model_type" in (self.config or {})
 
     def match_by_name(self, keys: list[str]) -> str | None:
         """If the keys are stored as they are, or all with one segment more or less: that renaming."""
@@ -61,7 +75,7 @@ class ModelFiles:
 
     def stores_transposed(self, path: str, fan_in_fan_out: bool) -> bool:
         """Whether a layer is a Conv1D, judged without the model's code."""
-        if self.config is None:
+        if self.config is None or not self.is_of_transformers:
             return fan_in_fan_out
         return self.config.get("model_type") in _CONV1D_MODELS and path.rpartition(".")[2] in _CONV1D_LAYERS
 
@@ -70,17 +84,15 @@ def renamed(key: str, renaming: str) -> str:
     return key.partition(".")[2] if renaming == "-" else renaming + key
 
 
-def _read_shards(folder: Path) -> dict[str, Entry]:
-    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+def _read_shards(index: Path) -> dict[str, Entry]:
+    weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-        raise LoraGAError(f"{folder / INDEX_FILE} has no weight_map.")
+        raise LoraGAError(f"{index} has no weight_map.")
     entries: dict[str, Entry] = {}
     for name in sorted(set(weight_map.values())):
         if Path(name).name != name or "\\" in name or not name.endswith(".safetensors"):
-            raise LoraGAError(
-                f"{folder / INDEX_FILE} names {name!r}, not a safetensors file in its own folder."
-            )
-        entries |= read_entries(folder / name)
+            raise LoraGAError(f"{index} names {name!r}, not a safetensors file in its own folder.")
+        entries |= read_entries(index.parent / name)
     if missing := weight_map.keys() - entries.keys():
-        raise LoraGAError(f"{folder / INDEX_FILE} lists {min(missing)}, which is in none of its shards.")
+        raise LoraGAError(f"{index} lists {min(missing)}, which is in none of its shards.")
     return entries

@@ -21,16 +21,31 @@ class Update:
 
 
 @dataclass
+class NewRows:
+    """Rows that take the place of a stored tensor's own."""
+
+    positions: tuple[int, ...]
+    rows: Entry
+
+    def written_into(self, chunk: np.ndarray, first: int) -> np.ndarray:
+        for number, position in enumerate(self.positions):
+            if first <= position < first + len(chunk):
+                chunk[position - first] = self.rows.read_flat(number * self.rows.width, self.rows.width)
+        return chunk
+
+
+@dataclass
 class Output:
     key: str
     shard: str
     source: Entry
     like: Entry  # gives the dtype: the base's tensor, where `source` is the adapter's copy of it
     update: Update | None = None
+    new_rows: NewRows | None = None
 
     @property
     def is_copy(self) -> bool:
-        return self.update is None and self.source.dtype == self.like.dtype
+        return self.update is None and self.new_rows is None and self.source.dtype == self.like.dtype
 
     @property
     def size(self) -> int:
@@ -68,15 +83,21 @@ class Output:
             done += len(rows)
 
     def _summed_rows(self) -> Iterator[np.ndarray]:
-        entries = math.prod(self.source.shape)
         if self.update is None:
-            step = CHUNK_BYTES // 4
-            yield from (self.source.read_flat(i, min(step, entries - i)) for i in range(0, entries, step))
+            height, width = self.source.shape[0] if self.source.shape else 1, self.source.width
+            step = max(1, CHUNK_BYTES // (4 * max(1, width)))
+            yield from (
+                self._read(row * width, min(step, height - row), width) for row in range(0, height, step)
+            )
             return
         done = 0
         for left, right in zip(*self.update.factors(), strict=True):
             step = max(1, CHUNK_BYTES // (4 * right.shape[1]))
             for first in range(0, len(left), step):
                 product = left[first : first + step] @ right
-                yield self.source.read_flat(done, product.size).reshape(product.shape) + product
+                yield self._read(done, *product.shape) + product
                 done += product.size
+
+    def _read(self, first: int, height: int, width: int) -> np.ndarray:
+        rows = self.source.read_flat(first, height * width).reshape(height, width)
+        return self.new_rows.written_into(rows, first // width) if self.new_rows else rows

@@ -5,16 +5,14 @@ torch and transformers, which a merge otherwise does without.
 """
 
 import copy
-import re
 from collections import defaultdict
 from typing import Any
 
 import torch
 import transformers
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
+from loraga.compat.key_conversion import places_of
 from loraga.errors import LoraGAError
 from loraga.serving.modelfiles import ModelFiles, Piece
 
@@ -26,7 +24,6 @@ _AUTO_CLASSES = {
     "QUESTION_ANS": "AutoModelForQuestionAnswering",
     "FEATURE_EXTRACTION": "AutoModel",
 }
-_EXPERT_FUSIONS = (["MergeModulelist"], ["MergeModulelist", "Concatenate"])
 
 
 class Skeleton:
@@ -70,20 +67,9 @@ class Skeleton:
         return Skeleton(self.class_name, config)
 
     def pieces(self, files: ModelFiles) -> dict[str, list[Piece]]:
-        transforms = get_model_conversion_mapping(self.model)
-        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
-        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        by_pattern = {pattern: converter for converter in converters for pattern in converter.source_patterns}
         pieces = defaultdict(list)
-        for stored, entry in files.entries.items():
-            key, pattern = rename_source_key(
-                stored, renamings, converters, self.model.base_model_prefix, self.tensors
-            )
-            if pattern is None or key not in self.tensors:
-                pieces[key if key in self.tensors else stored].append(Piece(entry))
-            elif [type(step).__name__ for step in by_pattern[pattern].operations] in _EXPERT_FUSIONS:
-                expert = int(re.findall(r"\.(\d+)\.", stored)[-1])
-                pieces[key].append(Piece(entry, expert, by_pattern[pattern].source_patterns.index(pattern)))
+        for stored, key, expert, part in places_of(self.model, self.tensors, files.entries):
+            pieces[key].append(Piece(files.entries[stored], expert, part))
         return dict(pieces)
 
     def tied_groups(self) -> list[list[str]]:

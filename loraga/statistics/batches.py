@@ -4,6 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -13,6 +14,7 @@ from accelerate.utils import send_to_device
 from peft import PeftModel
 from torch import Tensor, nn
 
+from loraga.compat.transformers_private import shifts_labels
 from loraga.errors import LoraGAError
 
 LossFn = Callable[[Any, Any], Tensor]
@@ -51,7 +53,35 @@ def has_no_supervised_token(batch: Any) -> bool:
     return isinstance(labels, Tensor) and bool((labels == IGNORED_LABEL).all())
 
 
-def default_loss(model: nn.Module, batch: Any) -> Tensor:
+def _supervised_tokens(model: nn.Module, batch: Any) -> int | None:
+    """What the model's own loss is a mean over, as Trainer counts it."""
+    labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
+    if not isinstance(labels, Tensor):
+        return None
+    if "shift_labels" not in batch and shifts_labels(_inner(model)):
+        labels = labels[..., 1:]
+    return int((labels != IGNORED_LABEL).sum())
+
+
+@dataclass(frozen=True)
+class TokenMean:
+    """A loss that is known to be a mean over the supervised tokens. Its batches are weighed by those."""
+
+    loss_fn: LossFn
+
+    def __call__(self, model: nn.Module, batch: Any) -> Tensor:
+        return self.loss_fn(model, batch)
+
+
+def weight_of(loss_fn: LossFn, model: nn.Module, batch: Any) -> int:
+    return (isinstance(loss_fn, TokenMean) and _supervised_tokens(model, batch)) or 1
+
+
+def _inner(model: nn.Module) -> nn.Module:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def _default_loss(model: nn.Module, batch: Any) -> Tensor:
     if not isinstance(batch, Mapping):
         raise LoraGAError(
             f"A batch is a {type(batch).__name__}, not a mapping of the model's arguments. Pass "
@@ -67,6 +97,9 @@ def default_loss(model: nn.Module, batch: Any) -> Tensor:
     return loss
 
 
+DEFAULT_LOSS = TokenMean(_default_loss)
+
+
 def checked_loss(loss: Any) -> Tensor:
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -75,8 +108,7 @@ def checked_loss(loss: Any) -> Tensor:
 
 
 def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
-    inner = model.get_base_model() if isinstance(model, PeftModel) else model
-    parameters = inspect.signature(inner.forward).parameters
+    parameters = inspect.signature(_inner(model).forward).parameters
     # Through **kwargs a model may take tensors that it does not name, but not raw text or ids.
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {

@@ -1,8 +1,8 @@
-"""Batches in, and every matrix's gradient out, summed over all ranks."""
+"""Batches in, and every matrix's sums out, added up over all ranks."""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import torch
@@ -11,26 +11,27 @@ from loraga.distributed.reduce import reduce_to
 from loraga.distributed.sharding import start_fsdp, stop_fsdp
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
+from loraga.maths.sketches import random_basis
 from loraga.model.snapshot import own_random_state, restored
 from loraga.model.subject import Subject
+from loraga.model.targets import Target
 from loraga.model.topology import WHOLE, Topology
 from loraga.settings import Settings
 from loraga.statistics.batches import LossFn
-from loraga.statistics.passes import Passes
-from loraga.statistics.sums import GradientSums, MatrixSum
+from loraga.statistics.passes import Passes, Tally
+from loraga.statistics.sums import MatrixSums, Sums
 
 
 @dataclass
 class Estimate:
-    matrices: list[MatrixSum]  # each is held by one rank only, its `owner`
-    to_mean: float  # times a sum gives the mean gradient
-    batches_used: int
-    batches_skipped: int
+    matrices: list[MatrixSums]  # each is held by one rank only, its `owner`
+    tally: Tally  # of all ranks' batches, each counted once; its weight is in the sums' unit
     state_bytes: Counter[torch.device]
 
 
 def estimate(
     subject: Subject,
+    targets: Iterable[Target],
     dataloader: Iterable[Any],
     loss_fn: LossFn,
     settings: Settings,
@@ -39,7 +40,7 @@ def estimate(
 ) -> Estimate:
     """Leaves the model as it was."""
     model = subject.runner
-    sums = GradientSums(subject.targets, settings, topology)
+    sums = Sums(targets, settings, topology)
     passes = Passes(subject, loss_fn, sums, topology, team)
     # Ranks that share batches must share dropout masks. The others must not shuffle alike.
     seed = settings.seed + min(topology.same_data)
@@ -49,13 +50,15 @@ def estimate(
             passes.run(dataloader, settings.iters, settings.progress and team.rank == 0)
         finally:
             stop_fsdp(model)
+            random_basis.cache_clear()
 
     if broken := sums.not_finite():
         raise LoraGAError(
             f"The gradient is not finite in {listed(broken, 3)}. Check the data and the loss; if the model "
             "is in fp16, try bf16 or fp32."
         )
-    used, skipped = map(sum, zip(*team.share([passes.used, passes.skipped]), strict=True))
+    copies = len(topology.same_data)
+    used, skipped, weight, rows = map(sum, zip(*team.share(astuple(passes.tally)), strict=True))
     if not used:
         raise LoraGAError(
             f"None of the {skipped} batches has a supervised token: every label is -100. Check the masking "
@@ -63,21 +66,24 @@ def estimate(
             if skipped
             else "The dataloader is empty. Pass one that yields at least one batch."
         )
-    if (read := passes.used + passes.skipped) < settings.iters:
+    if (read := passes.tally.used + passes.tally.skipped) < settings.iters:
         warn(f"The dataloader ended after {read} batches, short of iters={settings.iters}; using those.")
 
-    state_bytes, copies = sums.bytes_by_device(), len(topology.same_data)
+    state_bytes = sums.bytes_by_device()
+    unit = max(team.share(passes.unit))
     if team.size > 1:
-        _add_up_ranks(sums.matrices, copies, team)
-    return Estimate(sums.matrices, 1 / used, used // copies, skipped // copies, state_bytes)
+        _add_up_ranks(sums.matrices, passes.unit / unit, copies, team)
+    tally = Tally(used // copies, skipped // copies, weight / unit / copies, rows / copies)
+    return Estimate(sums.matrices, tally, state_bytes)
 
 
-def _add_up_ranks(matrices: list[MatrixSum], copies: int, team: Team) -> None:
+def _add_up_ranks(matrices: list[MatrixSums], to_common_unit: float, copies: int, team: Team) -> None:
     for number, matrix in enumerate(matrices):
-        # A tensor-parallel group counts each batch `copies` times. If each rank saw the whole gradient it
-        # is in the sum as often; if each saw a block, it is there once.
-        estimator, target = matrix.estimator, matrix.target
-        factor = 1 if matrix.block == (WHOLE, WHOLE) else copies
-        estimator.state = estimator.as_block_of(target.d_out, target.d_in, matrix.block, factor)
+        # The `copies` ranks of a tensor-parallel group share each batch. If each saw the whole gradient it
+        # would be in the sum as often; if each saw a block, it is there once.
+        share = 1 / copies if matrix.block == (WHOLE, WHOLE) else 1
         matrix.owner = number % team.size  # so that the SVDs are shared out
-        reduce_to(matrix.owner, estimator, team)
+        for sketch in matrix.sketches.values():
+            factor = share * to_common_unit**sketch.degree
+            sketch.state = sketch.as_block_of(matrix.target.d_out, matrix.target.d_in, matrix.block, factor)
+            reduce_to(matrix.owner, sketch, team)

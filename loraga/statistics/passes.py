@@ -2,20 +2,28 @@
 
 import math
 from collections.abc import Iterable, Sized
+from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from loraga.distributed.sharding import local, whole
+from loraga.distributed.sharding import compute_device, local, whole
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
+from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import Topology
-from loraga.statistics.batches import LossFn, checked_loss, first_batches, has_no_supervised_token, moved
-from loraga.statistics.sums import GradientSums
+from loraga.statistics.batches import (
+    LossFn,
+    checked_loss,
+    first_batches,
+    has_no_supervised_token,
+    moved,
+    weight_of,
+)
+from loraga.statistics.sums import Sums
 from loraga.statistics.taps import Taps
 
 # In fp16 the loss is scaled to this much below the first overflow, to leave room for later batches.
@@ -27,20 +35,30 @@ def progress_bar(label: str, total: int, shown: bool) -> tqdm:
     return tqdm(desc=f"LoRA-GA {label}", total=total, disable=not shown, delay=2, leave=False)
 
 
+@dataclass
+class Tally:
+    used: int = 0
+    skipped: int = 0
+    weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
+    rows: float = 0  # tokens or patches, at the layer that saw the most
+
+
 class Passes:
-    def __init__(
-        self, subject: Subject, loss_fn: LossFn, sums: GradientSums, topology: Topology, team: Team
-    ) -> None:
+    def __init__(self, subject: Subject, loss_fn: LossFn, sums: Sums, topology: Topology, team: Team) -> None:
         self._model, self._loss_fn, self._sums = subject.runner, loss_fn, sums
-        self._device = input_device(subject.runner)
+        self._device = compute_device(next(subject.runner.parameters()))
+        self._devices = {target.device for target in subject.targets}
         self._taps = Taps(subject, self._receive)
         # Unsharded ranks run freely, and meet only at the end.
         self._in_step = team if topology.lockstep else Team()
         self._same_data = topology.same_data if topology.lockstep else [0]
         self._loss_scale = 1.0
+        self._weight = 1.0  # of the batch in hand, in units
+        self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
+        self._rows = 0  # of the batch in hand
         self._calibrated = False
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
-        self.used = self.skipped = 0
+        self.tally = Tally()
 
     def run(self, dataloader: Iterable[Any], iters: int, show_progress: bool) -> None:
         total = min(iters, _length(dataloader))
@@ -63,6 +81,9 @@ class Passes:
                 bar.update()
 
     def _step(self, batch: Any, counts: bool) -> None:
+        weight = weight_of(self._loss_fn, self._model, batch)
+        self._rows = 0
+        self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
         self._check_same_data(value)
@@ -72,16 +93,21 @@ class Passes:
         unlabelled = has_no_supervised_token(batch)
         if counts and math.isfinite(value) and not (unlabelled and value == 0):
             self._backward(loss)
-            self.used += 1
+            with full_precision(self._devices):
+                self._sums.settle()
+            self.unit = self.unit or weight
+            self.tally.used += 1
+            self.tally.weight += weight
+            self.tally.rows += self._rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.
         if counts and not (unlabelled or peak == 0):
             raise LoraGAError(
-                f"The loss of batch {self.used + self.skipped + 1} is {value}, so its gradient is not "
-                "finite. Check that batch; if the model is in fp16, try bf16 or fp32."
+                f"The loss of batch {self.tally.used + self.tally.skipped + 1} is {value}, so its "
+                "gradient is not finite. Check that batch; if the model is in fp16, try bf16 or fp32."
             )
-        self.skipped += counts
+        self.tally.skipped += counts
 
     def _forward(self, batch: Any) -> Tensor:
         self._taps.freeze()
@@ -91,7 +117,7 @@ class Passes:
     def _backward(self, loss: Tensor) -> None:
         self._taps.freeze()
         if loss.requires_grad:  # not so if this batch took a path without any target
-            (loss.float() * self._loss_scale).backward()
+            (loss.float() * (self._loss_scale * self._weight)).backward()
 
     def _look(self, loss: Tensor) -> float:
         """The largest entry of any layer's output gradient, or inf if one is not finite."""
@@ -102,13 +128,16 @@ class Passes:
 
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
+            self._rows = max(self._rows, 0 if x is None else dy.numel() // target.d_out)
             self._sums.add(target, x, dy, self._loss_scale)
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())
 
     def _calibrate(self, loss: Tensor, value: float, batch: Any) -> None:
         """Find a loss scale at which fp16 gradients neither vanish nor overflow."""
-        exponent = math.frexp(value)[1]  # so the result does not depend on the loss's own scale
+        exponent = math.frexp(value * self._weight)[
+            1
+        ]  # so the result does not depend on the loss's own scale
         self._loss_scale = 2.0 ** (16 - max(self._in_step.share(exponent)))
         for _ in range(8):
             peaks = self._in_step.share(self._look(loss))
@@ -128,12 +157,6 @@ class Passes:
                 "The ranks of one tensor-parallel group have different losses, so they were given different "
                 "batches. Shard the data over the data-parallel axis only."
             )
-
-
-def input_device(model: torch.nn.Module) -> torch.device:
-    parameter = next(model.parameters())
-    mesh = getattr(parameter, "device_mesh", None)  # FSDP may keep the shards themselves on the host
-    return parameter.device if mesh is None else torch.device(mesh.device_type)
 
 
 def _length(dataloader: Any) -> Any:

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from loraga.compat import peft_private
+from loraga.compat.torch_private import is_compiled
+from loraga.distributed.sharding import has_master_copy
+from loraga.errors import LoraGAError
 from loraga.model.subject import Subject
-from loraga.model.targets import Kind, Target
+from loraga.model.targets import Target
 
 Sink = Callable[[Target, Tensor, Tensor], None]
 
@@ -43,41 +47,82 @@ class Taps:
         self._subject, self._sink = subject, sink
         self._anchor = torch.zeros((), requires_grad=True)
         self._parameters = list(subject.runner.parameters())
-        self._others: dict[Target, list[str]] = {}
+        self._tripwires: set[Tensor] = set()
+        self._untapped = {
+            layer
+            for target in subject.targets
+            if target.why_unsupported
+            for layer in target.layer.modules()
+            if isinstance(layer, LoraLayer)
+        }
         self.saw_fp16 = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         subject = self._subject
-        if subject.adapter not in subject.peft_model.active_adapters:
-            subject.peft_model.set_adapter(subject.adapter)
+        subject.activate()
         subject.runner.train()  # as in training; transformers also checkpoints only in this mode
         with ExitStack() as hooks:
+            if any(map(is_compiled, subject.runner.modules())):  # each layer's hooks would recompile it
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
             for module in _trainable_leaves(subject.runner):
                 hooks.enter_context(module.register_forward_hook(self._keep_in_graph))
             for target in subject.targets:
-                self._others[target] = [
-                    name for name in target.layer.active_adapters if name != target.adapter
-                ]
-                if target.kind is Kind.PARAMETER:
+                if target.layer in self._untapped:
+                    continue
+                self._skip_adapter(target, hooks)
+                if target.parameter_name:
                     self._tap_parameter(target, hooks)
-                elif target.kind is not Kind.ATTENTION:
+                else:
                     tap = partial(self._tap_output, target)
                     hooks.enter_context(target.layer.register_forward_hook(tap, with_kwargs=True))
+                    self._watch_for_bypass(target, hooks)
             yield
 
     def freeze(self) -> None:
-        """Skip the fresh adapter, which adds zero, and keep autograd away from every `.grad`.
+        """Keep autograd away from every `.grad`.
 
-        Call it before each pass: a loss such as DPO's switches adapters, which undoes both.
+        Call it before each pass: a loss such as DPO's switches adapters, which unfreezes them.
         """
         for parameter in self._parameters:
-            parameter.requires_grad = False
-        for target, others in self._others.items():
-            peft_private.set_active_adapters(target.layer, others)
+            parameter.requires_grad = parameter in self._tripwires
+        for layer in self._untapped:
+            peft_private.set_active_adapters(layer, _others(layer, self._subject.adapter))
+
+    def _skip_adapter(self, target: Target, hooks: ExitStack) -> None:
+        """The fresh adapter adds zero, so the layer's forward pass need not run it."""
+        before = []
+
+        def switch_off(layer: Any, _: Any) -> None:
+            before.append(layer.active_adapters)
+            peft_private.set_active_adapters(layer, _others(layer, target.adapter))
+
+        def switch_on(layer: Any, *_: Any) -> None:
+            if before:
+                peft_private.set_active_adapters(layer, before.pop())
+
+        hooks.enter_context(target.layer.register_forward_pre_hook(switch_off))
+        hooks.enter_context(target.layer.register_forward_hook(switch_on, always_call=True))
+
+    def _watch_for_bypass(self, target: Target, hooks: ExitStack) -> None:
+        """The layer's forward skips the adapter, so only code that goes around it gives it a gradient."""
+        parameter = target.parameter(target.zero_side)
+        if has_master_copy(parameter) or isinstance(parameter, DTensor):
+            return  # the engine counts on which parameters train; such kernels do not run under one
+
+        def refuse(_: Tensor) -> None:
+            raise LoraGAError(
+                f"Other code computes {target.name} from its weights and bypasses its forward, as Unsloth's "
+                "and axolotl's LoRA kernels do, so its gradient cannot be seen. Call loraga.init before "
+                "those kernels are patched in, or switch them off."
+            )
+
+        self._tripwires.add(parameter.requires_grad_())
+        hooks.enter_context(parameter.register_hook(refuse))
 
     def _tap(self, target: Target, y: Tensor, x: Tensor | None) -> Tensor:
-        self.saw_fp16 |= y.dtype == torch.float16
+        # bitsandbytes casts to its compute dtype and back, so the output alone may not show it.
+        self.saw_fp16 |= torch.float16 in (y.dtype, getattr(target.base, "compute_dtype", None))
         return _Tap.apply(y, self._anchor, x, partial(self._sink, target))
 
     def _tap_output(self, target: Target, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
@@ -87,7 +132,7 @@ class Taps:
     def _tap_parameter(self, target: Target, hooks: ExitStack) -> None:
         """How a module uses a bare parameter is its own affair, so autograd forms this gradient, for one
         parameter at a time. PEFT's training of such a layer forms it too."""
-        name, originals = target.layer.parameter_name, []
+        name, originals = str(target.parameter_name), []
 
         def swap_in(module: nn.Module, _: Any) -> None:
             originals.append(module._parameters[name])
@@ -106,6 +151,10 @@ class Taps:
         if isinstance(y, Tensor) and y.is_floating_point() and not y.requires_grad:
             return _Tap.apply(y, self._anchor, None, None)
         return y
+
+
+def _others(layer: Any, adapter: str) -> list[str]:
+    return [name for name in layer.active_adapters if name != adapter]
 
 
 def _trainable_leaves(model: nn.Module) -> list[nn.Module]:

@@ -1,6 +1,7 @@
 """What PEFT and torch do to a model must come out as it would with a stock adapter."""
 
 import copy
+import json
 import pickle
 
 import pytest
@@ -179,8 +180,11 @@ def test_torch_compile_before_and_after(offset, batches):
     oracle.assert_same_tensors(tiny.train(compiled, batches)._orig_mod, tiny.train(eager, batches), 1e-6)
 
 
-def test_hotswapping_into_a_live_model_is_not_silent(pair, tmp_path):
-    hotswap_adapter(pair[0], tmp_path / "ours", "default", torch_device="cpu")
-    for use in (tiny.logits, lambda model: model.save_pretrained(tmp_path / "broken")):
-        with pytest.raises(loraga.LoraGAError, match="hotswap"):
-            use(pair[0])
+@pytest.mark.parametrize("source", ["ours", "other"])
+def test_hotswapping_into_a_live_model(source, pair, other, tmp_path):
+    """`other` has rank r, so it would fit the trained half."""
+    config = json.loads((other / "adapter_config.json").read_text())
+    (other / "adapter_config.json").write_text(json.dumps(config | {"use_rslora": False}))
+    for model in pair:
+        hotswap_adapter(model, tmp_path / source, "default", torch_device="cpu")
+    oracle.assert_close(*map(tiny.logits, pair))

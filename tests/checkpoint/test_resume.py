@@ -22,7 +22,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_a_save_is_the_concatenated_adapter_and_changes_nothing(batches, tmp_path):
+def test_a_save_is_the_difference_form_and_changes_nothing(batches, tmp_path):
     model = tiny.initialised()
     start = oracle.factors(model)
     tiny.train(model, batches)
@@ -34,11 +34,11 @@ def test_a_save_is_the_concatenated_adapter_and_changes_nothing(batches, tmp_pat
     for name, (a0, b0) in start.items():
         key = f"base_model.model.{name}"
         a, b = (model.get_parameter(f"{key}.lora_{side}.default.weight") for side in "AB")
-        assert torch.equal(saved[f"{key}.lora_A.weight"], torch.cat([a, a0.float()]))
-        assert torch.equal(saved[f"{key}.lora_B.weight"], torch.cat([b, -b0.float()], 1))
+        assert torch.equal(saved[f"{key}.lora_A.weight"], torch.cat([a - a0.float(), a0.float()]))
+        assert torch.equal(saved[f"{key}.lora_B.weight"], torch.cat([b, b - b0.float()], 1))
     config, record = (json.loads((tmp_path / f).read_text()) for f in ("adapter_config.json", "loraga.json"))
-    assert (config["r"], config["lora_alpha"]) == (8, pytest.approx(8 * 2**0.5))
-    assert (record["format_version"], record["trained"]["r"], record["trained"]["lora_alpha"]) == (1, 4, 8)
+    assert (config["r"], config["lora_alpha"], config["use_rslora"]) == (8, 8 * 8 / 4**0.5, False)
+    assert (record["format_version"], record["trained"]["r"], record["trained"]["lora_alpha"]) == (2, 4, 8)
 
 
 def test_stock_peft_loads_it_in_a_process_without_loraga(run, tmp_path):
@@ -91,7 +91,7 @@ DAMAGE = {
     "not a LoRA-GA run": plain_lora,
     "truncated": lambda folder: truncate(folder / "adapter_model.safetensors"),
     "Cannot read": lambda folder: truncate(folder / "loraga.json"),
-    "format version 2": lambda folder: edit_json(folder / "loraga.json", format_version=2),
+    "format version 3": lambda folder: edit_json(folder / "loraga.json", format_version=3),
     "damaged": lambda folder: edit_json(folder / "loraga.json", fingerprint=3),
     "another rank or alpha": lambda folder: edit_json(folder / "adapter_config.json", lora_alpha=99),
     "pickled": lambda folder: (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin"),

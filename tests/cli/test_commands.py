@@ -30,7 +30,7 @@ def test_inspect_export_and_merge(run, tmp_path, monkeypatch, capsys):
     assert main(["inspect", "run"]) == main(["export", "run", "served", "--rank", "8"]) == 0
     printed = capsys.readouterr().out
     assert all(
-        text in printed for text in ("LoRA-GA, format 1, r=4", "loraga.resume(base_model, 'run')", "rank 8")
+        text in printed for text in ("LoRA-GA, format 2, r=4", "loraga.resume(base_model, 'run')", "rank 8")
     )
     assert main(["merge", "base", "served", "merged"]) == 0
     oracle.assert_close(tiny.logits(AutoModelForCausalLM.from_pretrained("merged")), tiny.logits(run))

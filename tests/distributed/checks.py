@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 import loraga
 from tests import oracle, tiny
@@ -17,7 +16,7 @@ CASES = [
 
 
 def saved(folder):
-    return load_file(folder / "adapter_model.safetensors")
+    return oracle.read_save(folder)
 
 
 def check_start(tensors, report, estimator, data=DATA):

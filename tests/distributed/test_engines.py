@@ -25,7 +25,23 @@ def live(name, folder):
         resumed = loraga.resume(engine.build(folder / "base"), out / "trained")
         save(tiny.train(resumed, data), out / "continued")
     from_one_process = loraga.resume(engine.build(folder / "base"), folder / "run")
-    return results, tiny.logits(from_one_process)
+    whitened = loraga.init(engine.build(folder / "base"), data, len(data), recipe="whitened")
+    save(whitened, folder / "whitened start")
+    optimizer, schedule = loraga.create_optimizer(whitened, len(data))
+    save(tiny.train_with(whitened, data, optimizer, schedule), folder / "whitened")
+    return results, tiny.logits(from_one_process), optimizer.defaults["lr"]
+
+
+def check_whitened(folder, steps, rate):
+    """The ranks' step is one process's, and their statistics give about the rate that its own do."""
+    alone = loraga.resume(tiny.llama(), folder / "whitened start")
+    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=rate))
+    oracle.assert_close(
+        tiny.logits(oracle.stock_load(tiny.llama(), folder / "whitened")), tiny.logits(alone), 1e-3
+    )
+    assert (tiny.logits(alone) - tiny.logits(tiny.llama())).abs().max() > 0.05
+    own = loraga.create_optimizer(tiny.initialised(data=steps, recipe="whitened"), len(steps))[0]
+    assert rate == pytest.approx(own.defaults["lr"], rel=0.3)
 
 
 @pytest.mark.parametrize("name", ENGINES)
@@ -34,13 +50,14 @@ def test_init_train_save_and_resume(name, run, tmp_path):
     ranks = run_ranks(engine.ranks, live, name, tmp_path)
     for number, options in enumerate(CASES):
         folder = tmp_path / str(number)
-        for results, _ in ranks:
+        for results, *_ in ranks:
             tensors, report, logits = results[number]
             oracle.assert_same_tensors(tensors, saved(folder / "start"))
             oracle.assert_close(logits, tiny.logits(tiny.llama()))
             check_start(tensors, report, options["estimator"])
         check_run(folder, engine.steps_of(DATA))
     oracle.assert_close(ranks[-1][1], tiny.logits(run))
+    check_whitened(tmp_path, engine.steps_of(DATA), ranks[0][2])
 
 
 def init_then_distribute(wrap, offset, folder):

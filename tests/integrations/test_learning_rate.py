@@ -7,7 +7,7 @@ import torch
 from peft import get_peft_model
 
 import loraga
-from loraga.optim.rate import suggested_rate
+from loraga.optim.rate import lora_ga_rule
 from tests import oracle, tiny
 from tests.integrations.test_trainers import trainer_for
 
@@ -54,7 +54,7 @@ def test_at_the_rule_s_rate_an_adam_step_moves_a_weight_equally_far(lora, gamma)
     def distance(config, gamma):
         model = tiny.initialised(config=config, gamma=gamma)
         layer = model.get_base_model().model.layers[0].mlp.down_proj
-        rate = suggested_rate(scaling=layer.scaling["default"], rank=config.r, gamma=gamma)
+        rate = lora_ga_rule(scaling=layer.scaling["default"], rank=config.r, gamma=gamma)
         optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
         model(**tiny.batches()[0]).loss.backward()
         optimizer.step()

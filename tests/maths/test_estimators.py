@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loraga.maths.estimators import Exact, Streaming
-from loraga.maths.lowrank import nearly_orthonormal, svd_of_product
+from loraga.maths.lowrank import basis_of, svd_of_product
+from loraga.maths.sketches import random_basis, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
 from tests import oracle
 
@@ -25,8 +26,12 @@ def summed(cls, terms, rank=4):
     return estimator
 
 
+def spectrum(estimator):
+    return next(summaries([estimator], CPU))[1]
+
+
 def dense(estimator):
-    u, s, v = estimator.spectrum(CPU)
+    u, s, v = spectrum(estimator)
     return u * s @ v.T
 
 
@@ -37,7 +42,7 @@ def true_sum(terms):
 @given(seeds, sides, sides, st.integers(1, 20), st.integers(1, 60))
 def test_streaming_captures_what_the_exact_svd_does(seed, d_out, d_in, count, rows):
     terms = decaying_terms(seed, d_out, d_in, count, rows)
-    u, _, v = summed(Streaming, terms).spectrum(CPU)
+    u, _, v = spectrum(summed(Streaming, terms))
     assert oracle.capture(true_sum(terms), v[:, :4].T.double(), u[:, 4:8].double()) >= 0.99
 
 
@@ -85,7 +90,7 @@ def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, wi
 def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, decades, exponent):
     torch.manual_seed(seed)
     columns = torch.randn(200, 40) * torch.logspace(0, -decades, 40) @ torch.randn(40, 40)
-    basis = nearly_orthonormal(columns * 10.0**exponent)
+    basis = basis_of(columns.double() * 10.0**exponent, random_basis(200, 40, 0, CPU)).float()
     oracle.assert_close(basis.T @ basis, torch.eye(40), 1e-4)
     assert (basis @ (basis.T @ columns) - columns).norm() < 1e-4 * columns.norm()
 
@@ -93,5 +98,5 @@ def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, deca
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
 def test_streaming_is_as_accurate_at_any_scale(scale):
     terms = decaying_terms(0, 80, 60, count=10, rows=30)
-    u, _, v = summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms]).spectrum(CPU)
+    u, _, v = spectrum(summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms]))
     assert oracle.capture(true_sum(terms), v[:, :4].T.double(), u[:, 4:8].double()) >= 0.9999

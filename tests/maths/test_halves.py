@@ -14,11 +14,11 @@ def test_both_joins_give_the_trained_product_less_the_frozen_one(seed, layout, r
     b, b0 = torch.randn(2, layout.blocks, 6, rank).double()
     packed_a = [layout.pack("A", each, (0, 7)) for each in (a, a0)]
     packed_b = [layout.pack("B", each, (6 * layout.groups, 0)) for each in (b, b0)]
-    for join in (layout.saved_form, layout.difference_form):
+    for join in (layout.exact_form, layout.difference_form):
         product = layout.unpack("B", join("B", *packed_b)) @ layout.unpack("A", join("A", *packed_a))
         torch.testing.assert_close(product, b @ a - b0 @ a0)
     for side, halves in (("A", packed_a), ("B", packed_b)):
-        assert all(map(torch.equal, layout.split_saved(side, layout.saved_form(side, *halves)), halves))
+        assert all(map(torch.equal, layout.split_exact(side, layout.exact_form(side, *halves)), halves))
 
 
 @given(st.integers(0, 2**31), st.integers(2, 8))

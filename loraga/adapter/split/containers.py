@@ -7,7 +7,7 @@ find what they would with plain LoRA. The frozen half is a buffer on the dict.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,20 +15,25 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from loraga.distributed.sharding import has_master_copy, is_partitioned, sharded_like
+from loraga.adapter.split.mirror import mirror
+from loraga.compat.torch_private import inside_a_forward_pass
+from loraga.distributed.sharding import editing, has_master_copy, is_partitioned, is_under_fsdp, sharded_like
 from loraga.errors import LoraGAError, warn
-from loraga.maths.halves import SIDES, Layout, Side
-from loraga.model.targets import Kind, Target
+from loraga.maths.halves import SIDES, Halves, Layout, Side
+from loraga.model.targets import Target
 
 
 @dataclass
-class Split:
-    """One LoRA-GA adapter's state on one layer, shared by its two dicts."""
+class Status:
+    """What an adapter's layers share."""
 
-    layout: Layout
     pending: bool = True  # neither estimated nor loaded yet; the frozen half is still zero
-    in_weights: float = 0.0  # the multiple of B0·A0 that has been subtracted from the base weight
-    warned: bool = False  # of training in half precision
+    warnings: set[str] = field(default_factory=set)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self.warnings:
+            self.warnings.add(message)
+            warn(message)
 
     def check_initialised(self) -> None:
         if self.pending:
@@ -38,11 +43,25 @@ class Split:
             )
 
 
+@dataclass
+class Split:
+    """One LoRA-GA adapter's state on one layer, shared by its two dicts."""
+
+    layout: Layout
+    status: Status
+    in_weights: float = 0.0  # the multiple of B0·A0 that has been subtracted from the base weight
+    unrounded: dict[Side, Tensor] = field(default_factory=dict)  # A and B0, while a checkpoint loads
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The first release pickled `pending` here."""
+        vars(self).update({"status": Status(state.pop("pending", False)), "unrounded": {}} | state)
+
+
 def check_halves_match(trained: Tensor, frozen: Tensor) -> None:
     if trained.shape != frozen.shape and not is_partitioned(trained):
         raise LoraGAError(
-            f"A LoRA-GA factor of shape {tuple(frozen.shape)} was replaced by one of {tuple(trained.shape)}, "
-            "as hotswapping does. To hotswap, load the saved adapter with PeftModel.from_pretrained."
+            f"A LoRA-GA factor of shape {tuple(frozen.shape)} was replaced by one of {tuple(trained.shape)}. "
+            "To change an adapter's shapes, load its save with PeftModel.from_pretrained."
         )
 
 
@@ -62,17 +81,28 @@ def split_of(target: Target) -> Split:
     return splits_of(target.layer)[target.adapter]
 
 
-def add_split(target: Target) -> None:
-    split = Split(target.layout)
+def add_split(target: Target, status: Status) -> None:
+    split = Split(target.layout, status)
     for side in SIDES:
         container, parameter = target.container(side), target.parameter(side)
         if not isinstance(container, _SplitDict):
             # In place: a sharding engine may already hold a reference to this dict.
-            container.__class__ = SplitParameters if target.kind is Kind.EMBEDDING else SplitModules
+            container.__class__ = SplitParameters if target.bare_factors else SplitModules
             container.side, container.splits = side, {}
         container.splits[target.adapter] = split
-        zeros = torch.zeros(target.shape(side), dtype=parameter.dtype, device=parameter.device)
+        zeros = torch.zeros(target.shape(side), dtype=parameter.dtype, device=target.device)
         container.register_buffer(frozen_name(target.adapter), zeros)
+
+
+def remove_split(target: Target) -> None:
+    for side in SIDES:
+        target.container(side).forget(target.adapter)
+
+
+def write_halves(parameter: nn.Parameter, frozen: Tensor, halves: Halves) -> None:
+    with editing([parameter]):
+        parameter.copy_(sharded_like(halves[0].to(parameter.dtype), parameter))
+        frozen.copy_(halves[1])
 
 
 class JoinedFactor:
@@ -86,8 +116,7 @@ class JoinedFactor:
 
     @property
     def weight(self) -> Tensor:
-        """The saved form. It is computed, so writing to it changes nothing."""
-        return _saved_form(self._module.weight, self._frozen, self._side, self._split)
+        return _joined(self._module.weight, self._frozen, self._side, self._split)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Computes with the difference form, which is exactly zero at step 0 and loses nothing in bf16."""
@@ -119,13 +148,13 @@ class JoinedFactor:
         return torch.func.functional_call(module, tensors, (x,))
 
     def _check_can_train(self) -> None:
-        self._split.check_initialised()
-        if self._module.weight.element_size() > 2 or self._split.warned or torch.compiler.is_compiling():
+        module, status = self._module, self._split.status
+        status.check_initialised()
+        if module.weight.element_size() > 2 or torch.compiler.is_compiling():
             return
-        self._split.warned = True
-        if not has_master_copy(self._module):
-            warn(
-                f"The adapter trains in {self._module.weight.dtype}, where most updates to LoRA-GA's large "
+        if not (has_master_copy(module.weight) or is_under_fsdp(module)):
+            status.warn_once(
+                f"The adapter trains in {module.weight.dtype}, where most updates to LoRA-GA's large "
                 "factors round away. Keep it in fp32. TRL casts it on quantised models: give the trainer "
                 "a loraga.LoraGACallback(), which casts it back."
             )
@@ -136,20 +165,46 @@ class JoinedFactor:
         return self._module._conv_forward(x, weight, bias)
 
 
-def _saved_form(trained: Tensor, frozen: Tensor, side: Side, split: Split) -> Tensor:
+def _joined(trained: nn.Parameter, frozen: Tensor, side: Side, split: Split) -> Tensor:
+    """The difference form, as the one weight that PEFT and other readers expect."""
     if is_partitioned(trained):
         return trained  # empty, as it would be with plain LoRA; PEFT reads only its dtype
+    check_halves_match(trained, frozen)
     # Some trainers cast only Parameters. The halves cancel only if both are rounded alike.
-    return split.layout.saved_form(side, trained, sharded_like(frozen.to(trained.dtype), trained))
+    joined = split.layout.difference_form(side, trained, sharded_like(frozen.to(trained), trained))
+    if torch.compiler.is_compiling():
+        return joined
+
+    def write_back(new: Tensor) -> None:
+        if split.in_weights:
+            raise LoraGAError(
+                'With offset="weights" a factor cannot be written to. Load a state dict instead.'
+            )
+        check_halves_match(new, joined)
+        write_halves(trained, frozen, split.layout.split_difference(side, new))
+
+    return mirror(joined, write_back, _refuse_a_bypass if split.in_weights else None)
+
+
+def _refuse_a_bypass(_: Tensor) -> None:
+    if inside_a_forward_pass():  # PEFT's own asks only for the dtype
+        raise LoraGAError(
+            "This forward pass reads a layer's factors and base weight itself, as Unsloth's and axolotl's "
+            'LoRA kernels do, so with offset="weights" it would subtract the offset twice. Use '
+            'offset="adapter".'
+        )
 
 
 class _SplitDict(nn.Module):
     side: Side
     splits: dict[str, Split]
 
-    def __delitem__(self, name: str) -> None:
+    def forget(self, name: str) -> None:
         if self.splits.pop(name, None) is not None:
             delattr(self, frozen_name(name))
+
+    def __delitem__(self, name: str) -> None:
+        self.forget(name)
         super().__delitem__(name)  # type: ignore[misc]
 
 
@@ -168,14 +223,19 @@ class SplitParameters(_SplitDict, nn.ParameterDict):
         parameter = getattr(self, name)
         if name not in self.splits:
             return parameter
-        return _saved_form(parameter, getattr(self, frozen_name(name)), self.side, self.splits[name])
+        return _joined(parameter, getattr(self, frozen_name(name)), self.side, self.splits[name])
 
     def __setitem__(self, name: str, value: Tensor) -> None:
         if name not in self.splits:
             super().__setitem__(name, value)
             return
         # PEFT casts a factor by storing back what it looked up.
-        getattr(self, name).data = self.splits[name].layout.halve(self.side, value.detach())[0].contiguous()
+        parameter, value = getattr(self, name), value.detach().clone()
+        is_cast = torch.equal(self[name].to(value), value)
+        parameter.data = parameter.data.to(value)
+        if not is_cast:
+            halves = self.splits[name].layout.split_difference(self.side, value)
+            write_halves(parameter, getattr(self, frozen_name(name)), halves)
 
     def items(self) -> Iterator[tuple[str, nn.Parameter]]:
         return ((name, getattr(self, name)) for name in self.keys())

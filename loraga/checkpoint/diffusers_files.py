@@ -1,0 +1,61 @@
+"""diffusers' adapter file, read as PEFT's config and keys."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from loraga.checkpoint.tensorfile import Entry, read_entries
+from loraga.errors import LoraGAError, listed
+
+WEIGHTS_FILE = "pytorch_lora_weights.safetensors"
+_COMPONENT = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?)\.")
+# What `convert_state_dict_to_diffusers` calls the factors.
+_FACTOR = re.compile(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")
+
+
+def read(path: Path, prefix: str) -> tuple[dict[str, Any], dict[str, Entry]]:
+    stored = read_entries(path)
+    components = {match[0] if (match := _COMPONENT.match(key)) else "" for key in stored}
+    if len(components) > 1 and "" not in components:
+        raise LoraGAError(
+            f"{path} holds adapters for {listed(sorted(name[:-1] for name in components))}. Save each "
+            "model's by itself, with its save_lora_adapter."
+        )
+    component = components.pop() if len(components) == 1 else ""
+    entries = {
+        _FACTOR.sub(
+            lambda m: f".lora_{'A' if m[1] == 'down' else 'B'}.weight", key.removeprefix(component)
+        ): entry
+        for key, entry in stored.items()
+    }
+    with safe_open(path, "np") as file:
+        metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
+    config = {key.removeprefix(component): value for key, value in metadata.items()} or _inferred(entries)
+    return config | {"peft_type": "LORA"}, {prefix + key: entry for key, entry in entries.items()}
+
+
+def _inferred(entries: dict[str, Entry]) -> dict[str, Any]:
+    """Without metadata, diffusers takes every layer's scaling to be 1."""
+    suffix = ".lora_A.weight"
+    ranks = {
+        key.removesuffix(suffix): entry.shape[0] for key, entry in entries.items() if key.endswith(suffix)
+    }
+    if not ranks:
+        raise LoraGAError(
+            "The file has no factors under PEFT's or diffusers' names. Convert it with diffusers."
+        )
+    rank = Counter(ranks.values()).most_common(1)[0][0]
+    others = {path: other for path, other in ranks.items() if other != rank}
+    return {
+        "r": rank,
+        "lora_alpha": rank,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "target_modules": sorted(ranks),
+        "use_dora": any("lora_magnitude_vector" in key for key in entries),
+        "lora_bias": any(key.endswith("lora_B.bias") for key in entries),
+    }

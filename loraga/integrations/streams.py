@@ -1,0 +1,49 @@
+"""Giving back the rows that the init has read from a stream that cannot start again."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from loraga.errors import LoraGAError
+
+
+@contextmanager
+def replaying(dataset: Any, workers: int) -> Iterator[None]:
+    """After the block, the data set's next pass starts with the rows that were read in it, and goes on
+    where that read stopped. So one that can start again gives just what it would have.
+
+    The loaders already hold this object, and `iter` looks at its class, so it gets a subclass for a while.
+    """
+    # Workers read copies. A data set of the `datasets` library starts again, and reshuffles by epoch.
+    if not isinstance(dataset, IterableDataset) or workers or hasattr(dataset, "set_epoch"):
+        yield
+        return
+    original: Any = type(dataset)
+    rows: list[Any] = []
+    streams: list[Iterator[Any]] = []
+
+    def record(self: Any) -> Iterator[Any]:
+        if streams:
+            raise LoraGAError(
+                "The training stream was opened twice during the init, so it cannot be replayed."
+            )
+        streams.append(original.__iter__(self))
+        for row in streams[0]:
+            rows.append(row)
+            yield copy.deepcopy(row)  # a collator may take it apart
+
+    def replay(self: Any) -> Iterator[Any]:
+        self.__class__ = original
+        return chain(rows, *streams)
+
+    dataset.__class__ = type(original.__name__, (original,), {"__iter__": record})
+    try:
+        yield
+    finally:
+        dataset.__class__ = (
+            type(original.__name__, (original,), {"__iter__": replay}) if streams else original
+        )

@@ -1,0 +1,151 @@
+"""The optimizer's half of a recipe, inside a Trainer. Whatever the user has set there wins."""
+
+from dataclasses import fields
+from functools import partial
+from statistics import median
+from typing import Any
+
+from torch.optim.lr_scheduler import LambdaLR
+
+from loraga.errors import warn
+from loraga.maths.halves import SIDES
+from loraga.model.subject import Subject
+from loraga.optim import rate
+from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
+from loraga.optim.create import coordinates, parameter_groups
+
+# The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
+MOST_ABOVE, MOST_BELOW = 5, 10
+_PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused")
+
+
+def is_default(args: Any, *names: str) -> bool:
+    defaults = {field.name: field.default for field in fields(args)}
+    return all(getattr(args, name, None) == defaults.get(name) for name in names)
+
+
+def offer_optimizer(trainer: Any, subject: Subject) -> None:
+    """Before training starts: a checkpoint's state is loaded into it ahead of any later event."""
+    args = trainer.args
+    chosen = trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim not in _PLAIN_ADAMW
+    if chosen or trainer.is_deepspeed_enabled:
+        return
+    options = {
+        "lr": args.learning_rate,
+        "betas": (args.adam_beta1, args.adam_beta2),
+        "eps": args.adam_epsilon,
+    }
+    options |= {"coordinates": partial(coordinates, subject), "max_grad_norm": args.max_grad_norm}
+    trainer.optimizer_cls_and_kwargs = _with_factors_apart(subject), options
+
+
+def _with_factors_apart(subject: Subject) -> Any:
+    def create(trainer_groups: list[dict[str, Any]], **options: Any) -> WhitenedAdam:
+        """Trainer's groups say what decays. They are split further, since only the factors get our rate."""
+        factors = set(parameter_groups(subject)[0]["params"])
+        groups = [
+            group | {"params": members}
+            for are_factors in (True, False)
+            for group in trainer_groups
+            if (members := [p for p in group["params"] if (p in factors) == are_factors])
+        ]
+        return WhitenedAdam(groups, **options)
+
+    return create
+
+
+def unwrapped(optimizer: Any) -> Any:
+    return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
+def warn_if_only_the_init_applies(trainer: Any) -> None:
+    if trainer.is_deepspeed_enabled:
+        warn(HIDDEN_FACTORS)
+    elif not isinstance(optimizer := unwrapped(trainer.optimizer), WhitenedAdam):
+        warn(
+            f"The trainer has an optimizer of your choice, {type(optimizer).__name__}, so only the whitened "
+            "init applies. For the whole recipe leave `optim` and `optimizers` at their defaults."
+        )
+
+
+def adopt_schedule(trainer: Any) -> None:
+    """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
+    args, scheduler = trainer.args, _scheduler(trainer)
+    untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
+    if untouched and trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
+        scheduler.lr_lambdas = [partial(rate.schedule, steps=trainer.state.max_steps)] * len(
+            scheduler.base_lrs
+        )
+        _set_peaks(trainer, scheduler.base_lrs)
+
+
+def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
+    """At step 0. With `lr` None it is chosen."""
+    args, steps, optimizer = trainer.args, trainer.state.max_steps, unwrapped(trainer.optimizer)
+    groups = optimizer.param_groups
+    if lr is not None:
+        _set_peaks(trainer, [lr] * len(groups))
+        return
+    if not isinstance(_scheduler(trainer), LambdaLR) or not all("betas" in group for group in groups):
+        warn("loraga chooses a rate only for Adam on one of Trainer's usual schedules. Set learning_rate.")
+        return
+    terrain = subject.config.record.terrain
+    batches = args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
+    peak = rate.chosen_rate(subject, steps, batches)
+    if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
+        peak *= rate.SHARE_FOR_PLAIN_ADAM
+    factors = {target.parameter(side) for target in subject.targets for side in SIDES}
+    others = any(p.requires_grad and p not in factors for p in subject.runner.parameters())
+    # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
+    safe = [not others or all(p in factors for p in group["params"]) for group in groups]
+    _set_peaks(trainer, [peak if alone else rate.for_other_parameters(peak) for alone in safe])
+    args.learning_rate = peak  # for the logs and the model card
+
+
+def adopt_betas(trainer: Any) -> None:
+    if is_default(trainer.args, "adam_beta1", "adam_beta2"):
+        for group in unwrapped(trainer.optimizer).param_groups:
+            if "betas" in group:
+                group["betas"] = rate.chosen_betas(trainer.state.max_steps)
+
+
+def _scheduler(trainer: Any) -> Any:
+    return getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)
+
+
+def _set_peaks(trainer: Any, peaks: list[Any]) -> None:
+    scheduler, groups = _scheduler(trainer), unwrapped(trainer.optimizer).param_groups
+    shares = [1.0] * len(groups)
+    if isinstance(scheduler, LambdaLR):
+        shares = [share(scheduler.last_epoch) for share in scheduler.lr_lambdas]
+    for group, peak, share in zip(groups, peaks, shares, strict=True):
+        group["initial_lr"], group["lr"] = peak, peak * share
+    if hasattr(scheduler, "base_lrs"):
+        scheduler.base_lrs, scheduler._last_lr = list(peaks), [group["lr"] for group in groups]
+
+
+def warn_of_far_rate(subject: Subject, optimizer: Any, configured_rate: float) -> None:
+    """For LoRA-GA, whose rates are far below plain LoRA's."""
+    settings = subject.config.record.settings
+    given = _adam_rate(subject, optimizer, configured_rate)
+    if not given or settings.get("scale") != "stable":  # the rule was not measured for anything else
+        return
+    gamma = settings["gamma"]
+    rule = median(rate.lora_ga_rule(scaling=t.scaling, rank=t.rank, gamma=gamma) for t in subject.targets)
+    if not rule / MOST_BELOW <= given <= rule * MOST_ABOVE:
+        outcome = "oscillate or end higher" if given > rule else "fall slowly"
+        warn(
+            f"The learning rate is {given:.2g}, and about {rule:.2g} suits LoRA-GA at this lora_alpha, rank "
+            f"and gamma, so the loss may {outcome}. Plain LoRA's rates do not carry over: search near "
+            f'{rule:.2g}, or give the callback lr="auto".'
+        )
+
+
+def _adam_rate(subject: Subject, optimizer: Any, configured_rate: float) -> float | None:
+    """The adapter's rate before any schedule, or None if the optimizer is not of Adam's kind."""
+    groups = [group for group in getattr(optimizer, "param_groups", []) if "betas" in group]
+    factor = subject.targets[0].parameter("A")
+    for group in groups:
+        if any(parameter is factor for parameter in group["params"]):
+            return float(group.get("initial_lr", group["lr"]))
+    return configured_rate if groups else None  # DeepSpeed's groups hold flat copies

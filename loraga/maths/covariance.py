@@ -1,0 +1,115 @@
+"""A running covariance, held as its leading eigenpairs and its trace. No [d, d] matrix is formed."""
+
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from loraga.maths.lowrank import basis_of, in_double, orthonormal, orthonormaliser
+from loraga.maths.sketches import Block, Sketch, random_basis, settle
+from loraga.maths.terms import Samples, Term
+
+EIGENPAIRS = 32
+# The core is summed in fp32, so it is positive only to about this.
+CORE_ROUNDING = 1e-5
+
+
+class Eigenpairs(NamedTuple):
+    vectors: Tensor  # [d, k]
+    values: Tensor  # [k], falling
+    trace: Tensor
+
+
+def kept_eigenpairs(length: int) -> int:
+    """At most half, so that there are others left to compare them with."""
+    return max(1, min(EIGENPAIRS, length // 2))
+
+
+class Covariance(Sketch):
+    """Holds the sum M as `v · core · vᵀ`, and replaces it after each term by its Nyström approximation.
+
+    Unsettled, the state holds `M·v` and `vᵀ·M·v`, for the M that includes the new term.
+    """
+
+    degree = 2
+    axis: ClassVar[int]  # of the [d_out, d_in] weight
+
+    @classmethod
+    def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
+        length = (d_out, d_in)[cls.axis]
+        width = kept_eigenpairs(length)
+        return [(length, width), (width, width), ()]
+
+    def add(self, term: Term) -> None:
+        samples = term.inputs() if self.axis else term.outputs()
+        if samples is None:
+            return
+        if not self.state:
+            self.state = self.zero_state(*term.shape, term.like.device)
+            random = random_basis(*self.state[0].shape, self.seed, term.like.device)
+            self.state[0].copy_(basis_of(in_double(_products(samples, random)[0]), random))
+        if self.unsettled:  # the layer has been called twice in one pass
+            settle([self])
+        v, core, trace = (tensor.to(term.like.device) for tensor in self.state)
+        times_v, seen = _products(samples, v)
+        self.store(
+            [torch.addmm(times_v, v, core), torch.addmm(core, seen.T, seen), trace + samples.trace], term
+        )
+
+    def settled(self, *stacks: Tensor) -> list[Tensor]:
+        times_v, core, trace = stacks
+        root = times_v @ orthonormaliser(core, max(self.unsettled, CORE_ROUNDING))
+        v = basis_of(root, random_basis(*root.shape[-2:], self.seed, root.device))
+        in_basis = v.mT @ root
+        return [v, in_basis @ in_basis.mT, trace]
+
+    def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
+        """Under tensor parallelism no rank sees how its features vary with another's. That part is zero."""
+        settle([self])
+        v, core, trace = self.zero_state(d_out, d_in)
+        if self.state:
+            width = len(self.state[1])
+            v[block[self.axis], :width] = self.state[0]
+            core[:width, :width] = self.state[1] * factor
+            trace += self.state[2] * factor
+        return [v, core, trace]
+
+    def absorb(self, other: list[Tensor]) -> None:
+        v, core, trace = (tensor.to(other[0].device) for tensor in self.state)
+        both = torch.cat([v, other[0]], 1)
+        basis = orthonormal(both)
+        in_basis = basis.T @ both
+        vectors, values = _falling(in_basis @ torch.block_diag(core, other[1]) @ in_basis.T)
+        merged = basis @ vectors[:, : len(core)], values[: len(core)].diag(), trace + other[2]
+        for ours, new in zip(self.state, merged, strict=True):
+            ours.copy_(new)
+
+    @staticmethod
+    def summarised(*stacks: Tensor) -> Iterable[Eigenpairs]:
+        v, core, trace = stacks
+        vectors, values = _falling(core)
+        return map(Eigenpairs, v @ vectors, values, trace)
+
+
+class InputCovariance(Covariance):
+    axis = 1
+
+
+class OutputCovariance(Covariance):
+    axis = 0
+
+
+def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The samples' covariance times `v`, and the weighted samples times `v`."""
+    rows, _, weights = samples
+    seen = back = rows @ v.to(rows.dtype)
+    if weights is not None:
+        seen = seen * weights
+        back = (seen * weights).to(rows.dtype)
+    return (rows.T @ back).float(), seen.float()
+
+
+def _falling(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    values, vectors = torch.linalg.eigh(in_double(symmetric))
+    return vectors.flip(-1).to(symmetric), values.flip(-1).clamp(min=0).to(symmetric)

@@ -1,0 +1,50 @@
+"""Shrinking the few directions that carry most of a covariance, and leaving the rest alone."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from loraga.maths.covariance import Eigenpairs, kept_eigenpairs
+
+# With few tokens the kept eigenpairs hold everything. The rest is then unseen, not absent.
+LEAST_SHARE_OF_THE_REST = 1e-4
+
+
+class Whitener(NamedTuple):
+    """The symmetric matrix `I + basis · diag(shrink) · basisᵀ`, or a stack of them."""
+
+    basis: Tensor  # [d, k]
+    shrink: Tensor  # [k], from -1 to 0
+
+    @classmethod
+    def identity(cls, length: int) -> "Whitener":
+        width = kept_eigenpairs(length)
+        return cls(torch.zeros(length, width), torch.zeros(width))
+
+    @classmethod
+    def of(cls, pairs: Eigenpairs, power: float) -> "Whitener":
+        """At power 1 the leading directions end with twice the variance of the others."""
+        excess = (pairs.values / mean_of_the_rest(pairs)).clamp(min=1)
+        return cls(pairs.vectors, ((1 + excess) / 2) ** (-power / 2) - 1)
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """`rows · P`, for [n, d] rows."""
+        basis = self.basis.to(rows)
+        return rows + (rows @ basis * self.shrink.to(rows)[..., None, :]) @ basis.mT
+
+
+def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:
+    rest = (pairs.trace - pairs.values.sum()).maximum(LEAST_SHARE_OF_THE_REST * pairs.trace)
+    return (rest / max(1, len(pairs.vectors) - len(pairs.values))).clamp(min=torch.finfo(rest.dtype).tiny)
+
+
+def variance_along(pairs: Eigenpairs, rows: Tensor) -> Tensor:
+    """`trace(rows · M · rowsᵀ)`."""
+    rest = mean_of_the_rest(pairs)
+    return ((rows @ pairs.vectors).square() * (pairs.values - rest)).sum() + rest * rows.square().sum()
+
+
+def share_left(pairs: Eigenpairs, whitener: Whitener) -> Tensor:
+    """The share of the covariance's trace that is left after whitening."""
+    return 1 - (pairs.values * (1 - (1 + whitener.shrink) ** 2)).sum() / pairs.trace

@@ -1,0 +1,149 @@
+"""Adam in half-whitened coordinates.
+
+With `A = Ã · Pa` and `B = Pb · B̃`, this is AdamW on Ã and B̃. The model keeps A and B themselves, so the
+gradients are multiplied by P on the way in, and the updates on the way out.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from loraga.distributed.sharding import compute_device, local, sharded_like, whole
+from loraga.errors import warn
+from loraga.maths.halves import SIDES, Layout
+from loraga.maths.whitening import Whitener
+from loraga.model.snapshot import full_precision
+
+# A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
+Coordinates = dict[str, Any]
+HIDDEN_FACTORS = (
+    "The engine hides A and B from the optimizer, as DeepSpeed does, so only the whitened init applies, and "
+    "the steps are plain Adam's. For the whole recipe use DDP or FSDP2."
+)
+
+
+class WhitenedAdam(torch.optim.Optimizer):
+    """Parameters that are not factors get plain AdamW. Gradients are clipped in the step's coordinates.
+
+    `coordinates` is called at the first step, not before: by then an engine may have replaced the
+    Parameters, and a callback has run the init. From there on they are part of the state.
+    """
+
+    _coordinates: Callable[[], dict[Tensor, Coordinates]] | None = None  # a pickle leaves it behind
+
+    def __init__(
+        self,
+        params: Iterable[Any],
+        lr: float,
+        betas: tuple[float, float],
+        *,
+        coordinates: Callable[[], dict[Tensor, Coordinates]],
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        max_grad_norm: float | None = 1,
+    ) -> None:
+        settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        super().__init__(params, settings | {"max_grad_norm": max_grad_norm})
+        self._coordinates = coordinates
+
+    @torch.no_grad()
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
+        self._start_states()
+        stacks = [(group, stack) for group in self.param_groups for stack in self._stacks(group["params"])]
+        with full_precision(stack[0].device for _, stack in stacks):
+            gradients = [self._whitened(stack, [p.grad for p in stack]) for _, stack in stacks]
+            self._clip(gradients)
+            for group, stack in stacks:
+                updates = self._whitened(stack, self._adam(group, stack, gradients.pop(0)))
+                values = [local(parameter) for parameter in stack]
+                if group["weight_decay"]:
+                    torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
+                torch._foreach_add_(values, list(map(local, updates)), alpha=-float(group["lr"]))
+        return loss
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """torch casts all state to the Parameters' dtype, and ours has dtypes of its own."""
+        super().load_state_dict(state_dict)
+        saved_keys = (key for group in state_dict["param_groups"] for key in group["params"])
+        for key, parameter in zip(saved_keys, self._parameters(), strict=True):
+            for name, value in state_dict["state"].get(key, {}).items():
+                if isinstance(value, Tensor):
+                    device = compute_device(parameter) if name in Whitener._fields else parameter.device
+                    self.state[parameter][name] = value.to(device, copy=True)
+
+    def _parameters(self) -> list[Tensor]:
+        return [parameter for group in self.param_groups for parameter in group["params"]]
+
+    def _start_states(self) -> None:
+        new = [p for p in self._parameters() if p.requires_grad and not self.state.get(p)]
+        if not new or all(parameter.grad is None for parameter in new):
+            return
+        known = self._coordinates() if self._coordinates else {}
+        if known and not self.state and not any(parameter in known for parameter in new):
+            warn(HIDDEN_FACTORS)
+        for parameter in new:
+            zeros = torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
+            self.state[parameter] = {"step": 0, "exp_avg": zeros, "exp_avg_sq": zeros.clone()}
+            self.state[parameter] |= known.get(parameter, {})
+
+    def _stacks(self, parameters: list[Tensor]) -> list[list[Tensor]]:
+        """Parameters that can go through the same products together."""
+        stacks = defaultdict(list)
+        for parameter in parameters:
+            if parameter.grad is not None:
+                numbers = (self.state[parameter].get(name) for name in ("step", "side", "experts", "groups"))
+                place = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
+                stacks[parameter.shape, parameter.dtype, parameter.device, *place, *numbers].append(parameter)
+        return list(stacks.values())
+
+    def _whitened(self, stack: list[Tensor], tensors: list[Any]) -> list[Tensor]:
+        """New tensors, in the Parameters' own shapes and shards."""
+        first, dtype = self.state[stack[0]], self.state[stack[0]]["exp_avg"].dtype
+        if "basis" not in first:
+            return [_placed_like(tensor, stack[0]).to(dtype, copy=True) for tensor in tensors]
+        side, layout = SIDES[first["side"]], Layout(first["experts"], first["groups"])
+        whitener = Whitener(*(torch.cat([self.state[p][name] for p in stack]) for name in Whitener._fields))
+        rows = layout.as_rows(side, torch.stack(list(map(whole, tensors))).to(dtype))
+        packed = layout.from_rows(side, whitener(rows), stack[0].shape)
+        return [sharded_like(each, stack[0]) for each in packed.unbind()]
+
+    def _clip(self, gradients: list[list[Tensor]]) -> None:
+        if not gradients or not (most := self.param_groups[0]["max_grad_norm"]):
+            return
+        norms = [
+            whole(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(each)))) for each in gradients
+        ]
+        norm = torch.linalg.vector_norm(torch.stack([each.to(norms[0]) for each in norms]))
+        factor = (most / (norm + 1e-6)).clamp(max=1)
+        for stack in gradients:
+            torch._foreach_mul_(list(map(local, stack)), factor.to(stack[0].device))
+
+    def _adam(self, group: dict[str, Any], stack: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
+        """Overwrites the gradients with Adam's directions."""
+        states, (beta1, beta2) = [self.state[parameter] for parameter in stack], group["betas"]
+        for state in states:
+            state["step"] += 1
+        step, shards = states[0]["step"], list(map(local, gradients))
+        means, squares = ([local(state[name]) for state in states] for name in ("exp_avg", "exp_avg_sq"))
+        torch._foreach_lerp_(means, shards, 1 - beta1)
+        torch._foreach_mul_(squares, beta2)
+        torch._foreach_addcmul_(squares, shards, shards, 1 - beta2)
+        sizes = torch._foreach_div(squares, 1 - beta2**step)
+        torch._foreach_sqrt_(sizes)
+        torch._foreach_add_(sizes, group["eps"])
+        torch._foreach_zero_(shards)
+        torch._foreach_addcdiv_(shards, means, sizes, 1 / (1 - beta1**step))
+        return gradients
+
+
+def _placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Under tensor parallelism a gradient may still be a sum that is spread over the ranks."""
+    if isinstance(gradient, DTensor) and isinstance(parameter, DTensor):
+        return gradient.redistribute(placements=parameter.placements)
+    return gradient

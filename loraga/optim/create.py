@@ -1,0 +1,110 @@
+"""`create_optimizer`: the optimizer, the rate and the schedule that suit a model's init."""
+
+import math
+from functools import partial
+from numbers import Integral, Real
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
+
+from loraga.errors import LoraGAError
+from loraga.maths.halves import SIDES
+from loraga.maths.whitening import Whitener
+from loraga.model.subject import Subject, initialised_config, open_subject
+from loraga.model.targets import Target
+from loraga.optim import rate
+from loraga.optim.adam import Coordinates, WhitenedAdam
+
+
+def create_optimizer(
+    model: nn.Module,
+    steps: int,
+    *,
+    lr: float | None = None,
+    batches_per_step: float | None = None,
+    betas: tuple[float, float] | None = None,
+    weight_decay: float = 0,
+    adapter_name: str | None = None,
+) -> tuple[torch.optim.Optimizer, LambdaLR]:
+    """An optimizer for everything that trains, and its schedule: a short warm-up, then a linear decay.
+
+    Step both after each backward pass. Their state dicts hold all that a resumed run needs.
+
+    Args:
+        steps: how many optimizer steps the whole run takes.
+        lr: the peak rate. By default it is chosen from the init's statistics, the batch and `steps`.
+        batches_per_step: how many batches of the init's size make one step, over all ranks. By default
+            each rank has one; with gradient accumulation, multiply by that.
+    """
+    _check_number("steps", steps, Integral, 1)
+    _check_number("weight_decay", weight_decay, Real, 0)
+    if lr is not None:
+        _check_number("lr", lr, Real, 0)
+    if batches_per_step is not None:
+        _check_number("batches_per_step", batches_per_step, Real, 1e-6)
+    if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
+        raise LoraGAError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
+    if initialised_config(model, adapter_name) is None:
+        raise LoraGAError("loraga has not initialised this model. Call loraga.init or loraga.resume first.")
+    subject = open_subject(model, None, adapter_name)
+    groups = parameter_groups(subject)
+    if not groups[0]["params"]:
+        raise LoraGAError(f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter.")
+    peak = rate.chosen_rate(subject, steps, batches_per_step) if lr is None else lr
+    for group in groups[1:]:
+        group["lr"] = rate.for_other_parameters(peak) if lr is None else lr
+    options: Any = {
+        "lr": peak,
+        "betas": tuple(betas or rate.chosen_betas(steps)),
+        "weight_decay": weight_decay,
+    }
+    optimizer: torch.optim.Optimizer
+    if subject.config.record.split:
+        optimizer = torch.optim.AdamW(groups, **options)
+    else:
+        check_has_whitening(subject)
+        optimizer = WhitenedAdam(groups, coordinates=partial(coordinates, subject), **options)
+    return optimizer, LambdaLR(optimizer, partial(rate.schedule, steps=steps))
+
+
+def parameter_groups(subject: Subject) -> list[dict[str, Any]]:
+    """The factors, and then whatever else trains."""
+    factors = {target.parameter(side) for target in subject.targets for side in SIDES}
+    trained = [parameter for parameter in subject.runner.parameters() if parameter.requires_grad]
+    others = [parameter for parameter in trained if parameter not in factors]
+    return [{"params": [p for p in trained if p in factors]}] + [{"params": others}] * bool(others)
+
+
+def check_has_whitening(subject: Subject) -> None:
+    if not subject.config.whitening:
+        raise LoraGAError(
+            "The checkpoint had no loraga.tensors, which holds the whitening. Restore that file, or train on "
+            "with a stock optimizer."
+        )
+
+
+def coordinates(subject: Subject) -> dict[Tensor, Coordinates]:
+    found: dict[Tensor, Coordinates] = {}
+    for target in subject.targets:
+        for number, side in enumerate(SIDES):
+            # Before a checkpoint loads there is none, but a sharded loader wants tensors to fill.
+            whitener = subject.config.whitening.of(target, side) or _blank(
+                target, (target.d_in, target.d_out)[number]
+            )
+            tensors = {name: part.to(target.device, copy=True) for name, part in whitener._asdict().items()}
+            numbers = {"side": number, "experts": target.layout.experts, "groups": target.layout.groups}
+            found[target.parameter(side)] = tensors | numbers
+    return found
+
+
+def _blank(target: Target, length: int) -> Whitener:
+    basis, shrink = (torch.stack([part] * target.layout.blocks) for part in Whitener.identity(length))
+    return Whitener(basis.half(), shrink)
+
+
+def _check_number(name: str, value: Any, kind: type, least: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:  # type: ignore[operator]
+        what = "a whole number" if kind is Integral else "a number"
+        raise LoraGAError(f"{name} must be {what}, {least:g} or more, not {value!r}.")

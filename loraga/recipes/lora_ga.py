@@ -1,0 +1,52 @@
+"""LoRA-GA (arXiv 2407.05000): A0 and B0 are singular vectors of the gradient, and an offset cancels them."""
+
+import math
+
+import torch
+from torch import Generator, Tensor
+
+from loraga.errors import LoraGAError
+from loraga.recipes.recipe import Factors, Matrix, Need, Recipe, Statistics, leading_values, leading_vectors
+from loraga.settings import Settings
+
+
+class LoraGA(Recipe):
+    has_offset = True
+    needs_singular_vectors = True
+
+    def needs(self, settings: Settings) -> set[Need]:
+        return {Need.GRADIENT, Need.WEIGHT} if settings.scale == "weightS" else {Need.GRADIENT}
+
+    def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
+        for_a, for_b = _directions(settings.direction, matrix.rank, matrix.generator)
+        u, v = leading_vectors(statistics.gradient, 2 * matrix.rank, matrix.generator)
+        values = leading_values(statistics.gradient, 2 * matrix.rank)
+        norm = _norm(matrix, statistics, settings)
+        # With no covariances, the gradient's size says only how much this layer counts beside the others.
+        sensitivity = values[0] ** 2 * values.new_tensor(
+            [(matrix.scaling * norm) ** 2 * matrix.rank, matrix.d_in]
+        )
+        return Factors((norm * v[:, for_a].T).contiguous(), norm * u[:, for_b], values, sensitivity)
+
+
+def _norm(matrix: Matrix, statistics: Statistics, settings: Settings) -> float:
+    """Of every row of A0 and column of B0."""
+    if statistics.weight_values is None:
+        stable = matrix.d_out**0.25 / math.sqrt(settings.gamma)
+        return {"stable": stable, "unit": 1.0, "gd": 1 / matrix.scaling}[settings.scale]
+    if norm := float((statistics.weight_values / matrix.scaling).sqrt().mean()):
+        return norm
+    raise LoraGAError(f'{matrix.name} is zero, so scale="weightS" is too. Use scale="stable".')
+
+
+def _directions(direction: str, rank: int, generator: Generator) -> tuple[Tensor, Tensor]:
+    """Which of the first 2r singular vectors go to A0, and which to B0."""
+    order = torch.arange(2 * rank)
+    if direction == "random":
+        order = torch.randperm(2 * rank, generator=generator)
+    return {
+        "ArB2r": (order[:rank], order[rank:]),
+        "A2rBr": (order[rank:], order[:rank]),
+        "ArBr": (order[1::2], order[0::2]),
+        "random": (order[:rank], order[rank:]),
+    }[direction]

@@ -1,0 +1,92 @@
+"""A contrastive loss, in sentence-transformers' own trainer."""
+
+import pytest
+import torch
+import transformers as hf
+from datasets import Dataset
+from sentence_transformers import (
+    SentenceTransformer,
+    SentenceTransformerTrainer,
+    SentenceTransformerTrainingArguments,
+)
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+import loraga
+from loraga.jobs.demo_data import delivery_notes
+from tests import oracle, tiny
+from tests.integrations.test_trainers import QUIET
+
+NOTES = delivery_notes(160)
+TEXTS = [row["note"] for row in NOTES[:4]]
+
+
+@pytest.fixture
+def base(tmp_path):
+    config = hf.BertConfig(
+        **tiny.SIZES | {"vocab_size": 260}, hidden_dropout_prob=0, attention_probs_dropout_prob=0
+    )
+    for part in (tiny.built(hf.BertModel, config), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    return str(tmp_path / "base")
+
+
+def embedded(model, texts=TEXTS):
+    return model.encode(texts, convert_to_tensor=True, normalize_embeddings=True)
+
+
+def trainer_for(base, folder, recipe, rows=NOTES[:16], size=4):
+    model = SentenceTransformer(base)
+    model.add_adapter(tiny.lora(target_modules=["query", "value", "intermediate.dense"]))
+    arguments = SentenceTransformerTrainingArguments(
+        str(folder), **QUIET, num_train_epochs=1, per_device_train_batch_size=size, save_steps=2
+    )
+    options = {
+        "loss": MultipleNegativesRankingLoss(model),
+        "callbacks": [loraga.LoraGACallback(2, recipe=recipe, lr="auto")],
+    }
+    return SentenceTransformerTrainer(model, arguments, Dataset.from_list(rows), **options)
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_its_trainer_saves_and_resumes(recipe, base, tmp_path):
+    whole, again = (trainer_for(base, tmp_path / name, recipe) for name in ("whole", "again"))
+    whole.train()
+    again.train(resume_from_checkpoint=str(tmp_path / "whole/checkpoint-2"))
+    expected = embedded(whole.model)
+    assert (expected - embedded(SentenceTransformer(base))).abs().max() > 1e-3
+    oracle.assert_close(embedded(again.model), expected, 1e-4)
+    whole.model.save(run := str(tmp_path / "run"))
+    loaded = SentenceTransformer(base)
+    loaded.load_adapter(run)
+    for model in (loaded, SentenceTransformer(run), loraga.resume(SentenceTransformer(base), run)):
+        oracle.assert_close(embedded(model), expected)
+
+
+def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):
+    model = SentenceTransformer(base)
+    data = [[model.preprocess([row[key] for row in NOTES[:8]]) for key in ("note", "record")]]
+
+    def loss_fn(model, pair):
+        return MultipleNegativesRankingLoss(model)([dict(side) for side in pair], None)
+
+    assert loraga.init(model, data, 1, loss_fn=loss_fn, recipe="whitened") is model
+    tiny.train_with(model, data * 2, *loraga.create_optimizer(model, 2), loss_fn=loss_fn).save(
+        str(tmp_path / "run")
+    )
+    assert (embedded(model) - embedded(SentenceTransformer(base))).abs().max() > 1e-3
+    oracle.assert_close(embedded(SentenceTransformer(str(tmp_path / "run"))), embedded(model))
+
+
+@pytest.mark.slow
+def test_a_real_model_learns_to_match_notes_with_their_records(tmp_path):
+    trainer = trainer_for("sentence-transformers/all-MiniLM-L6-v2", tmp_path, "whitened", NOTES[:96], 16)
+
+    def held_out_loss():
+        notes, records = (
+            embedded(trainer.model, [row[key] for row in NOTES[96:]]) for key in ("note", "record")
+        )
+        return torch.nn.functional.cross_entropy(20 * notes @ records.T, torch.arange(len(notes)))
+
+    before = held_out_loss()
+    trainer.train()
+    assert held_out_loss() < 0.7 * before

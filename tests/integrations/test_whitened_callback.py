@@ -1,0 +1,108 @@
+"""The whole recipe from one callback."""
+
+import warnings
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import get_peft_model
+from transformers import Trainer, TrainingArguments
+from trl import SFTConfig, SFTTrainer
+
+import loraga
+from tests import oracle, tiny
+from tests.integrations.test_trainers import PROMPTS, QUIET, ROWS
+
+STEPS = QUIET | {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
+
+
+class InOrder(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        yield from ROWS
+
+
+class Once(InOrder):
+    def __init__(self):
+        self.rows = iter(ROWS)
+
+    def __iter__(self):
+        yield from self.rows
+
+
+def make_trainer(folder, data=ROWS, options=None, lora=None, optimizers=(None, None), **changes):
+    callback = loraga.LoraGACallback(4, **{"recipe": "whitened"} | (options or {}))
+    model = get_peft_model(tiny.llama(), tiny.lora(**lora or {}))
+    arguments = TrainingArguments(folder, **STEPS | changes)
+    return Trainer(model, arguments, train_dataset=data, callbacks=[callback], optimizers=optimizers)
+
+
+def trained(*args, **kwargs):
+    (trainer := make_trainer(*args, **kwargs)).train()
+    return trainer
+
+
+def peaks(trainer):
+    return [group["initial_lr"] for group in trainer.optimizer.param_groups]
+
+
+@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
+def test_it_trains_as_init_and_create_optimizer_do(recipe, tmp_path):
+    options = {"recipe": recipe, "lr": None if recipe == "whitened" else "auto"}
+    trainer = trained(tmp_path, InOrder(), options, max_grad_norm=1e9)
+    data = [trainer.data_collator(ROWS[first : first + 2]) for first in range(0, 8, 2)]
+    model = tiny.initialised(data=data, recipe=recipe)
+    optimizer, schedule = loraga.create_optimizer(model, 4)
+    optimizer.param_groups[0]["max_grad_norm"] = None
+    oracle.assert_same_tensors(trainer.model, tiny.train_with(model, data, optimizer, schedule), 1e-4)
+
+
+def test_a_resumed_run_is_exact(tmp_path):
+    lora = {"modules_to_save": ["lm_head"], "lora_dropout": 0.1}
+    whole = trained(tmp_path, lora=lora, weight_decay=0.1)
+    assert peaks(whole)[0] > peaks(whole)[-1] == 3e-4
+    again = make_trainer(tmp_path / "again", lora=lora, weight_decay=0.1)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    oracle.assert_same_tensors(again.model, whole.model)
+    for name in ("loraga.json", "loraga.tensors"):
+        assert (tmp_path / "again/checkpoint-4" / name).read_bytes() == (
+            tmp_path / "checkpoint-4" / name
+        ).read_bytes()
+
+
+def test_a_plain_lora_s_checkpoint_is_refused(tmp_path):
+    plain = get_peft_model(tiny.llama(), tiny.lora())
+    Trainer(plain, TrainingArguments(tmp_path, **STEPS), train_dataset=ROWS).train()
+    with pytest.raises((loraga.LoraGAError, ValueError), match="not a run of this recipe|parameter group"):
+        make_trainer(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+def test_what_the_user_has_set_wins(tmp_path):
+    trainer = trained(tmp_path, learning_rate=1e-3, adam_beta1=0.8, lr_scheduler_type="constant")
+    (group,) = trainer.optimizer.param_groups
+    assert (group["lr"], group["betas"]) == (1e-3, (0.8, 0.999))
+    assert peaks(trained(tmp_path, options={"lr": 5e-5})) == [5e-5]
+
+
+def test_with_another_optimizer_the_init_alone_applies_and_it_says_so(tmp_path):
+    with pytest.warns(loraga.LoraGAWarning, match="SGD, so only the whitened init applies"):
+        trainer = trained(tmp_path, optim="sgd", learning_rate=0.1)
+    assert (tiny.logits(trainer.model.eval()) - tiny.logits(tiny.llama())).abs().max() > 1e-3
+
+
+def test_trl_s_sft_trainer(model_folder, tmp_path):
+    data, callbacks = Dataset.from_dict({"text": PROMPTS}), [loraga.LoraGACallback(2, recipe="whitened")]
+    options = {"train_dataset": data, "peft_config": tiny.lora(), "callbacks": callbacks}
+    trainer = SFTTrainer(str(model_folder), SFTConfig(tmp_path, **STEPS), **options)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", loraga.LoraGAWarning)
+        trainer.train()
+    losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
+    assert peaks(trainer)[0] > 10 * SFTConfig.learning_rate and losses[-1] < losses[0] - 0.05
+
+
+@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
+def test_a_stream_that_can_be_read_once_trains_on_every_row(recipe, tmp_path):
+    stream = Once()
+    once, again = (trained(tmp_path, data, {"recipe": recipe}) for data in (stream, InOrder()))
+    oracle.assert_same_tensors(once.model, again.model)
+    assert type(stream) is Once

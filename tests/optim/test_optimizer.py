@@ -1,0 +1,121 @@
+"""`create_optimizer`, and the whitened step."""
+
+import copy
+import io
+
+import pytest
+import torch
+from peft import get_peft_model
+from torch import nn
+from torch.nn.utils import parametrize
+
+import loraga
+from tests import oracle, tiny
+from tests.recipes.test_whitened import WHITENED, saved_whitener
+
+
+class InCoordinates(nn.Module):
+    """A factor as its start plus a whitened change."""
+
+    def __init__(self, start, whitener, side):
+        super().__init__()
+        self.start, self.whitener, self.side = start.detach().clone(), whitener.float(), side
+
+    def forward(self, change):
+        return self.start + (change @ self.whitener if self.side == "A" else self.whitener @ change)
+
+
+@pytest.mark.parametrize("loss_scale", [1, 100], ids=["unclipped", "clipped"])
+def test_it_is_torch_s_adam_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
+    model = tiny.initialised(**WHITENED)
+    model.save_pretrained(tmp_path)
+    twin = copy.deepcopy(model)
+    for name in oracle.factors(model):
+        for side in "AB":
+            factor = twin.get_base_model().get_submodule(f"{name}.lora_{side}.default")
+            view = InCoordinates(factor.weight, saved_whitener(tmp_path, name, side), side)
+            factor.weight.data.zero_()
+            parametrize.register_parametrization(factor, "weight", view)
+    changes = [p for p in twin.parameters() if p.requires_grad]
+    stock = torch.optim.Adam(changes, 3e-3, (0.6, 0.95))
+    ours, _ = loraga.create_optimizer(model, 1, lr=3e-3, betas=(0.6, 0.95))
+    ours.param_groups[0]["lr"] = 3e-3
+    for batch in batches:
+        for each in (model, twin):
+            (loss_scale * each(**batch).loss).backward()
+        assert (nn.utils.clip_grad_norm_(changes, 1) > 1) == (loss_scale > 1)
+        for optimizer in (ours, stock):
+            optimizer.step()
+            optimizer.zero_grad()
+    assert (tiny.logits(model) - tiny.logits(tiny.llama())).abs().max() > 0.01
+    oracle.assert_close(tiny.logits(model), tiny.logits(twin))
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_resumed_run_is_exact(recipe, batches, tmp_path):
+    model = tiny.initialised(config=tiny.lora(modules_to_save=["lm_head"]), recipe=recipe)
+    optimizer, schedule = loraga.create_optimizer(model, 4)
+    tiny.train_with(model, batches[:2], optimizer, schedule).save_pretrained(tmp_path)
+    torch.save([optimizer.state_dict(), schedule.state_dict()], file := io.BytesIO())
+    tiny.train_with(model, batches[2:], optimizer, schedule)
+
+    resumed = loraga.resume(tiny.llama(), tmp_path)
+    again = loraga.create_optimizer(resumed, 4)
+    assert again[0].defaults == optimizer.defaults
+    # The state alone must do, so the model's copy of the whitening is spoilt.
+    for tensor in resumed.peft_config["default"].whitening.values():
+        tensor.zero_()
+    for each, state in zip(again, torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True):
+        each.load_state_dict(state)
+    oracle.assert_same_tensors(tiny.train_with(resumed, batches[2:], *again), model)
+
+
+def rate(steps=32, lora=None, base=None, batches_per_step=None, **options):
+    model = tiny.initialised(
+        base, tiny.batches(16), tiny.lora(**{"lora_alpha": 64} | (lora or {})), **options
+    )
+    return loraga.create_optimizer(model, steps, batches_per_step=batches_per_step)[0].defaults["lr"]
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe):
+    usual = rate(recipe=recipe)
+    assert rate(lora={"lora_alpha": 256}, recipe=recipe) == pytest.approx(usual / 4)
+    assert rate(steps=312, recipe=recipe) == pytest.approx(usual / 2)
+    assert usual < rate(batches_per_step=4, recipe=recipe) < 2 * usual
+
+
+def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
+    model = tiny.initialised(config=tiny.lora(modules_to_save=["lm_head"]), **WHITENED)
+    factors, head = (group["initial_lr"] for group in loraga.create_optimizer(model, 10)[0].param_groups)
+    assert head == 3e-4 < factors
+    assert [group["initial_lr"] for group in loraga.create_optimizer(model, 10, lr=0.5)[0].param_groups] == [
+        0.5
+    ] * 2
+
+
+def test_the_schedule_warms_up_and_then_falls_to_zero():
+    optimizer, schedule = loraga.create_optimizer(tiny.initialised(), 40, lr=1)
+    rates = []
+    for _ in range(42):
+        rates.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        schedule.step()
+    assert rates == pytest.approx([1 / 3, 2 / 3, *(n / 38 for n in range(38, 0, -1)), 0, 0])
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"steps": 0}, {"steps": 2.5}, {"lr": -1}, {"betas": (1, 0.9)}, {"batches_per_step": 0}]
+)
+def test_a_bad_argument_is_refused(arguments):
+    with pytest.raises(loraga.LoraGAError, match=f"{next(iter(arguments))} must be"):
+        loraga.create_optimizer(tiny.initialised(), **{"steps": 4} | arguments)
+
+
+def test_a_model_without_our_init_or_its_whitening_is_refused(tmp_path):
+    with pytest.raises(loraga.LoraGAError, match="has not initialised"):
+        loraga.create_optimizer(get_peft_model(tiny.llama(), tiny.lora()), 4)
+    tiny.initialised(**WHITENED).save_pretrained(tmp_path)
+    (tmp_path / "loraga.tensors").unlink()
+    with pytest.raises(loraga.LoraGAError, match="no loraga.tensors"):
+        loraga.create_optimizer(loraga.resume(tiny.llama(), tmp_path), 4)

@@ -1,0 +1,161 @@
+"""The whitened init, against dense matrices made with plain autograd."""
+
+import copy
+
+import pytest
+import torch
+from peft import get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from torch.nn.functional import pad
+
+import loraga
+from tests import oracle, tiny
+from tests.life import check_life
+from tests.statistics.test_kinds import FUSED, inputs, mixtral, seeded, squared_error
+
+WHITENED = {"recipe": "whitened"}
+
+
+def dense_statistics(base, name, data):
+    """G, C and H of the design, summed over the batches."""
+    base, sums = copy.deepcopy(base).double().train(), [0, 0, 0]
+
+    def tap(_, args, y):
+        x = args[0].detach().flatten(0, -2)
+
+        def add(dy):
+            dy = dy.flatten(0, -2)
+            for number, term in enumerate((dy.T @ x, (x.T * dy.square().sum(1)) @ x, dy.T @ dy)):
+                sums[number] += term
+
+        y.register_hook(add)
+
+    base.get_submodule(name).register_forward_hook(tap)
+    for batch in data:
+        base(**batch).loss.backward()
+    return sums
+
+
+def dense_whitener(covariance, power):
+    values, vectors = (part.flip(-1) for part in torch.linalg.eigh(covariance))
+    kept = min(32, len(values) // 2)
+    gains = ((1 + values[:kept] / values[kept:].mean()) / 2) ** (-power / 2) - 1
+    return torch.eye(len(values)) + vectors[:, :kept] * gains @ vectors[:, :kept].T
+
+
+def saved_whitener(folder, name, side):
+    extras = oracle.load_file(folder / "loraga.tensors")
+    basis, shrink = (extras[f"{name}.{side}.{part}"][0].double() for part in ("basis", "shrink"))
+    return torch.eye(len(basis)) + basis * shrink @ basis.T
+
+
+def stepped_spectrum():
+    """A linear layer whose covariances have a gap after 32 directions, so that those are well defined."""
+    torch.manual_seed(0)
+    sizes = torch.cat([torch.logspace(1, 0.5, 32), torch.full((48,), 0.3)])
+    mixes = [sizes[:, None] * torch.linalg.qr(torch.randn(80, 80)).Q for _ in range(2)]
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(80, 80)
+
+        def forward(self, x, dy):
+            return type("Output", (), {"loss": (self.layer(x.to(self.layer.bias)) * dy).sum()})
+
+    noise = torch.randn(6, 2, 400, 80)
+    noise[:, 1, :, :4] += 2 * noise[:, 0, :, :4]  # four directions to learn
+    return Model(), [{"x": x @ mixes[0], "dy": dy @ mixes[1]} for x, dy in noise]
+
+
+@pytest.mark.parametrize("estimator", ["exact", "streaming"])
+def test_a_and_the_whiteners_follow_the_formulas(estimator, tmp_path):
+    base, data = stepped_spectrum()
+    gradient, c, h = dense_statistics(base, "layer", data)
+    model = tiny.initialised(base, data, tiny.lora(target_modules=["layer"]), estimator=estimator, **WHITENED)
+    model.save_pretrained(tmp_path)
+    oracle.assert_close(saved_whitener(tmp_path, "layer", "A"), dense_whitener(c, 0.5), 0.01)
+    oracle.assert_close(saved_whitener(tmp_path, "layer", "B"), dense_whitener(h, 0.5), 0.01)
+    on_inputs = dense_whitener(c, 1)
+    expected = torch.linalg.svd(dense_whitener(h, 1) @ gradient @ on_inputs).Vh[:4] @ on_inputs / 3**0.5
+    a = model.get_base_model().layer.lora_A["default"].weight.detach().double()
+    assert oracle.overlap(a.T, expected.T) > (0.999 if estimator == "exact" else 0.95)
+    assert float(a.norm()) == pytest.approx(float(expected.norm()), rel=0.02 if estimator == "exact" else 0.1)
+
+
+def test_the_model_is_a_stock_lora_that_starts_as_the_base(tmp_path):
+    model, stock = tiny.initialised(**WHITENED), get_peft_model(tiny.llama(), tiny.lora())
+    assert oracle.everything_about(model)["modules"] == oracle.everything_about(stock)["modules"]
+    assert torch.equal(tiny.logits(model), tiny.logits(tiny.llama()))
+    assert {layer.init for layer in loraga.report(model).layers} == {"whitened"}
+    config = model.peft_config["default"]
+    scalings = {layer.scaling["default"] for layer in model.modules() if isinstance(layer, LoraLayer)}
+    assert config.r == tiny.RANK and scalings == {config.lora_alpha / config.r} == {8 / tiny.RANK**0.5}
+
+
+def test_padding_and_the_loss_s_scale_do_not_matter(batches):
+    fills = {"input_ids": 7, "labels": -100}
+    padded = [{key: pad(batch[key], (0, 9), value=fill) for key, fill in fills.items()} for batch in batches]
+    plain = tiny.initialised(**WHITENED)
+    scaled = tiny.initialised(loss_fn=lambda model, batch: model(**batch).loss * 1024, **WHITENED)
+    for other in (tiny.initialised(data=padded, **WHITENED), scaled):
+        oracle.assert_same_tensors(other, plain, 1e-3)
+    rates = [loraga.create_optimizer(model, 10)[0].defaults["lr"] for model in (plain, scaled)]
+    assert rates[0] == pytest.approx(rates[1], rel=1e-3)
+
+
+def test_no_square_matrix_is_kept_for_a_wide_layer():
+    model = nn.Sequential(nn.Linear(2048, 2048))
+    config = tiny.lora(target_modules=["0"])
+    model = tiny.initialised(model, inputs(40, 2048), config, loss_fn=squared_error, **WHITENED)
+    assert loraga.report(model).memory["host"].estimator < 0.1 * 4 * 2048**2
+
+
+def convolution(groups):
+    return seeded(lambda: nn.Sequential(nn.Conv2d(6, 24, 3, groups=groups))), inputs(3, 6, 9, 9)
+
+
+CASES = {
+    "linear": (tiny.llama, None, {}, {}),
+    "Conv1D": (tiny.gpt2, None, {}, {}),
+    "embedding and head": (tiny.llama, None, {"target_modules": ["embed_tokens", "lm_head", "q_proj"]}, {}),
+    "patterns": (tiny.llama, None, {"rank_pattern": {"q_proj": 6}, "alpha_pattern": {"v_proj": 3}}, {}),
+    "DoRA and a saved head": (tiny.llama, None, {"use_dora": True, "modules_to_save": ["lm_head"]}, {}),
+    "fused experts": (mixtral, None, FUSED, {"rate": 20}),
+    "exact, offloaded": (tiny.t5, None, {}, {"estimator": "exact", "offload": True}),
+    "convolution": (*convolution(1), {"target_modules": ["0"]}, {"loss_fn": squared_error}),
+    "groups": (*convolution(2), {"target_modules": ["0"]}, {"loss_fn": squared_error, "mergeable": False}),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_whole_whitened_run(name, batches, tmp_path):
+    make, data, changes, options = CASES[name]
+    data, loss = data or batches, options.get("loss_fn", tiny.default_loss)
+    model = check_life(
+        make, tiny.lora(**changes), data, tmp_path, capture=False, **WHITENED | {"rate": 0.2} | options
+    )
+    before = float(loss(model, data[0]).detach())
+    tiny.train_with(model, data[:1] * 6, *loraga.create_optimizer(model, 6), loss_fn=loss)
+    assert float(loss(model, data[0]).detach()) < before
+
+
+def test_the_hook_builds_what_init_does(batches, tmp_path):
+    config = loraga.prepare(tiny.llama(), batches, 4, lora_config=tiny.lora(), **WHITENED)
+    base = tiny.llama()
+    models = get_peft_model(base, config), tiny.initialised(**WHITENED)
+    oracle.assert_same_tensors(*(tiny.train_with(m, batches, *loraga.create_optimizer(m, 4)) for m in models))
+
+
+def test_what_belongs_to_another_recipe_is_refused(batches, tmp_path):
+    for option in ({"offset": "weights"}, {"gamma": 4}, {"scale": "unit"}):
+        with pytest.raises(loraga.LoraGAError, match='recipe="lora-ga" only'):
+            tiny.initialised(**WHITENED, **option)
+    model = tiny.initialised(**WHITENED)
+    with oracle.unchanged(model), pytest.raises(loraga.LoraGAError, match="already initialised"):
+        loraga.init(model, batches, 4, **WHITENED)
+    model.save_pretrained(tmp_path)
+    assert "whitened, format 2, r=4" in loraga.inspect(tmp_path)
+    with pytest.raises(loraga.LoraGAError, match="recipe='whitened'"):
+        tiny.initialised().load_adapter(tmp_path, "default")
