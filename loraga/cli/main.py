@@ -17,7 +17,7 @@ CHECKPOINT_HELP = "a checkpoint folder, a Trainer output folder or a Hub id"
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments, rest = parser.parse_known_args(argv)
-    if rest and (arguments.run is not _init or any(word.startswith("-") for word in rest)):
+    if rest and (arguments.run not in (_init, _train) or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     arguments.overrides = getattr(arguments, "overrides", []) + rest  # argparse stops collecting at a flag
     if isinstance(
@@ -25,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     ):  # the terminal's encoding may lack some of the data's letters
         sys.stdout.reconfigure(errors="backslashreplace")
     with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"(torch|peft|transformers|accelerate|huggingface_hub)\b")
+        warnings.filterwarnings("default", category=loraga.LoraGAWarning)
         warnings.showwarning = lambda message, *_, **__: _say("warning", message)
         try:
             arguments.run(arguments)
@@ -50,6 +52,18 @@ def _parser() -> argparse.ArgumentParser:
         subparser.set_defaults(run=run)
         return subparser
 
+    train = command("train", _train, "train an adapter, from a config file or from flags")
+    train.add_argument(
+        "overrides", nargs="*", default=[], metavar="CONFIG | KEY=VALUE", help="such as lora.r=16"
+    )
+    train.add_argument("--model", help="a Hub id or a folder")
+    train.add_argument(
+        "--data", action="append", help="a file or a Hub data set; repeat it for several files"
+    )
+    train.add_argument("--output", help="a new folder, or that of a run to carry on; default: out/adapter")
+    train.add_argument("--merge", action="store_const", const=True, help="also write the merged model")
+    train.add_argument("--check", action="store_true", help="only check the config and the data")
+
     init = command("init", _init, "write an initial adapter, from a config file")
     init.add_argument("config", type=Path, help="a YAML file")
     init.add_argument("overrides", nargs="*", default=[], metavar="KEY=VALUE", help="such as init.iters=16")
@@ -69,22 +83,43 @@ def _parser() -> argparse.ArgumentParser:
     merge.add_argument("checkpoint", help=CHECKPOINT_HELP)
     merge.add_argument("out", help="a new folder")
 
-    demo = command("demo", _demo, "train a small model briefly, with LoRA-GA and with plain LoRA")
+    demo = command("demo", _demo, "train a small model briefly, with loraga and with plain LoRA")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
-    demo.add_argument("--steps", type=int, default=24, help="default: %(default)s")
+    demo.add_argument("--steps", type=int, default=16, help="default: %(default)s")
     demo.add_argument("--out", type=Path, default=Path("out/demo"), help="default: %(default)s")
     return parser
 
 
 def _init(arguments: argparse.Namespace) -> None:
-    from loraga.data.examples import read_examples, world_size
-    from loraga.jobs.config import read_job
+    from loraga.data.examples import some_examples
+    from loraga.jobs.config import read_job, world_size
 
     job = read_job(arguments.config, arguments.overrides)
-    examples = read_examples(job.data, job.settings.iters * job.batch_size * world_size())
+    examples = some_examples(job.data, job.settings.iters * job.batch_size * world_size(), job.settings.seed)
     from loraga.jobs.initialise import initialise  # only now, so that a bad file is refused quickly
 
     initialise(job, examples, check_only=arguments.check)
+
+
+def _train(arguments: argparse.Namespace) -> None:
+    from loraga.data.examples import all_examples
+    from loraga.jobs.config import TrainJob, read_job
+
+    words = arguments.overrides
+    config = Path(words.pop(0)) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
+    flags = {
+        "model": arguments.model,
+        "data.path": arguments.data,
+        "output": arguments.output,
+        "merge": arguments.merge,
+    }
+    job = read_job(
+        config, words, TrainJob, **{key: value for key, value in flags.items() if value is not None}
+    )
+    next(all_examples(job.data))
+    from loraga.jobs.train import train  # only now, so that a bad file is refused quickly
+
+    train(job, check_only=arguments.check)
 
 
 def _inspect(arguments: argparse.Namespace) -> None:

@@ -1,7 +1,9 @@
 """From texts and chats to batches whose labels leave the prompts out."""
 
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from loraga.data.replies import Messages, reply_spans
 from loraga.errors import LoraGAError
 from loraga.statistics.batches import IGNORED_LABEL
 
@@ -34,46 +37,45 @@ class Encoder:
         tail = self._ended(self.tokenizer(response, add_special_tokens=False, verbose=False)["input_ids"])
         return self._cut(head + tail, [IGNORED_LABEL] * len(head) + tail)
 
-    def chat(self, messages: list[dict[str, Any]]) -> Tokens:
-        text = self._render(messages)
-        replies = [
-            self._reply_span(text, messages[: turn + 1])
-            for turn, message in enumerate(messages)
-            if message["role"] == "assistant"
-        ]
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        labels = [
-            token if any(start < last <= end for start, end in replies) else IGNORED_LABEL
-            for token, (_, last) in zip(found["input_ids"], found["offset_mapping"], strict=True)
-        ]
-        return self._cut(found["input_ids"], labels)
+    def chat(self, messages: Messages, tools: list[Any] | None = None, *, by_tags: bool = False) -> Tokens:
+        """With `by_tags`, a template's own `{% generation %}` tags say what is learned, as they do in TRL."""
+        weights = [message.get("weight", 1) for message in messages if message["role"] == "assistant"]
+        render = partial(self._render, tools=tools)
+        if (
+            by_tags
+            and all(weights)
+            and re.search(r"{%-?\s*generation", self.tokenizer.get_chat_template(tools=tools))
+        ):
+            found = render(messages, tokenize=True, return_dict=True, return_assistant_tokens_mask=True)
+            ids, marks = found["input_ids"], found["assistant_masks"]
+        else:
+            text = render(messages)
+            in_reply = bytearray(len(text) + 1)  # for each place where a token may end
+            spans = reply_spans(text, messages, render, self.tokenizer.eos_token or "")
+            for (start, end), weight in zip(spans, weights, strict=True):
+                in_reply[start + 1 : end + 1] = bytes([bool(weight)]) * (end - start)
+            found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+            ids, marks = found["input_ids"], [in_reply[last] for _, last in found["offset_mapping"]]
+        return self._cut(
+            ids, [token if mark else IGNORED_LABEL for token, mark in zip(ids, marks, strict=True)]
+        )
+
+    def collate(self, rows: list[Tokens]) -> dict[str, Tensor]:
+        ids, labels = ([torch.tensor(row[key]) for row in rows] for key in ("input_ids", "labels"))
+        return {
+            "input_ids": pad_sequence(ids, True, self.tokenizer.pad_token_id or 0),
+            "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
+            "labels": pad_sequence(labels, True, IGNORED_LABEL),
+        }
 
     def batches(self, examples: Iterable[Tokens], size: int) -> Iterator[dict[str, Tensor]]:
         examples = iter(examples)
         while group := list(islice(examples, size)):
-            ids, labels = ([torch.tensor(each[key]) for each in group] for key in ("input_ids", "labels"))
-            yield {
-                "input_ids": pad_sequence(ids, True, self.tokenizer.pad_token_id or 0),
-                "attention_mask": pad_sequence([torch.ones_like(row) for row in ids], True),
-                "labels": pad_sequence(labels, True, IGNORED_LABEL),
-            }
+            yield self.collate(group)
 
-    def _reply_span(self, text: str, so_far: list[dict[str, Any]]) -> tuple[int, int]:
-        """Where in the rendered chat its last message so far lies, with the tokens that end it."""
-        before, after = self._render(so_far[:-1], add_generation_prompt=True), self._render(so_far)
-        if text.startswith(after) and after.startswith(before):
-            return len(before), len(after)
-        # Some templates write a turn differently once others follow it. Look for the reply itself.
-        reply = so_far[-1]["content"].strip()
-        start = text.find(reply, len(self._render(so_far[:-1])))
-        if start < 0:
-            raise LoraGAError("the chat template rewrites a reply, so the prompts cannot be masked")
-        end, eos = start + len(reply), self.tokenizer.eos_token or ""
-        return start, end + len(eos) * text.startswith(eos, end)
-
-    def _render(self, messages: list[dict[str, Any]], **options: Any) -> str:
+    def _render(self, messages: Messages, tokenize: bool = False, **options: Any) -> Any:
         try:
-            return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
+            return self.tokenizer.apply_chat_template(messages, tokenize=tokenize, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise LoraGAError(f"the chat template rejects these messages: {error}") from error
 

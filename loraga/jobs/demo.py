@@ -1,100 +1,73 @@
-"""`loraga demo`: LoRA-GA beside plain LoRA on a small task, then a save that stock PEFT reloads."""
+"""`loraga demo`: `loraga train` on a small task, beside plain LoRA at several rates."""
 
+import json
+import shutil
+import tempfile
 from pathlib import Path
-from typing import Any
 
-import torch
-from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peft import PeftModel
 
-from loraga.api import init, report
-from loraga.data.encoding import Encoder
-from loraga.errors import LoraGAError, import_extra, warn
+from loraga.checkpoint.locations import writing
+from loraga.errors import LoraGAError
+from loraga.jobs import loading
+from loraga.jobs.config import TrainJob, read_job
 from loraga.jobs.demo_data import delivery_notes
-from loraga.jobs.loading import loading
-from loraga.settings import PAPER_LORA
-from loraga.statistics.batches import moved
+from loraga.jobs.progress import Curves, plot
+from loraga.jobs.train import Run, train
 
-RATE = 1e-4
-BATCH_SIZE = 4
+BATCH_SIZE = 8
 HELD_OUT_ROWS = 16
-INIT_BATCHES = 8
 MOST_STEPS = 10_000
-Curve = dict[int, float]  # held-out loss by step
+# For the default model the best has a worse one on each side.
+LORA_RATES = (1.5e-3, 3e-3, 6e-3)
 
 
 def demo(name: str, steps: int, out: Path) -> None:
     if not 1 <= steps <= MOST_STEPS:
         raise LoraGAError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise LoraGAError(f"Cannot create {out}: {error.strerror}.") from error
-    device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
-
-    def base() -> Any:
-        torch.manual_seed(0)
-        with loading(name):
-            model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, trust_remote_code=False)
-        return model.to(device)
-
-    with loading(name):
-        encoder = Encoder(AutoTokenizer.from_pretrained(name, trust_remote_code=False))
     rows = delivery_notes(HELD_OUT_ROWS + BATCH_SIZE * steps)
-    examples = [encoder.pair(f"{row['note']}\n", row["record"]) for row in rows]
-    held_out = moved(next(encoder.batches(examples, HELD_OUT_ROWS)), device)
-    batches = [moved(batch, device) for batch in encoder.batches(examples[HELD_OUT_ROWS:], BATCH_SIZE)]
     print(f"The task, on generated data: {rows[0]['note']!r} -> {rows[0]['record']!r}")
+    with writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        lines = (json.dumps({"prompt": row["note"], "response": row["record"]}) + "\n" for row in rows)
+        (out / "notes.jsonl").write_text("".join(lines), encoding="utf-8")
+    with tempfile.TemporaryDirectory() as scratch:
 
-    model = init(base(), batches, iters=min(INIT_BATCHES, steps))
-    print(report(model).summary())
-    curves = {f"LoRA-GA, lr {RATE:g}": _train(model, RATE, batches, held_out)}
-    # Plain LoRA usually wants a higher rate, so one rate alone would flatter LoRA-GA.
-    for rate in (RATE, 10 * RATE):
-        plain = get_peft_model(base(), LoraConfig(**PAPER_LORA))
-        curves[f"plain LoRA, lr {rate:g}"] = _train(plain, rate, batches, held_out)
+        def job(folder: str, *overrides: str) -> TrainJob:
+            keys = {"model": name, "data.path": str(out / "notes.jsonl"), "output": f"{scratch}/{folder}"}
+            # Just under the share, since it is rounded up.
+            sizes = f"held_out={(HELD_OUT_ROWS - 0.5) / len(rows)}", f"batch_size={BATCH_SIZE}"
+            quick = "train.save_strategy='no'", "train.eval_steps=0.25", f"init.iters={min(4, steps)}"
+            return read_job(None, [*sizes, *quick, *overrides], TrainJob, **keys)
+
+        print(f"loraga train --model {name} --data {out / 'notes.jsonl'}")
+        ours = train(job("ours"))
+        assert ours is not None
+        with writing(out):
+            shutil.copytree(
+                f"{scratch}/ours",
+                out / "adapter",
+                dirs_exist_ok=True,
+                ignore=shutil.ignore_patterns("checkpoints", "train.yaml"),
+            )
+        curves = {"loraga, first try": ours.held_out}
+        for rate in LORA_RATES:
+            print(f"Plain LoRA at a rate of {rate:g}, in the same Trainer...", flush=True)
+            run = Run(job("plain", f"train.learning_rate={rate}", "train.warmup_steps=1"))
+            (trainer := run.trainer([])).train()
+            if steps not in Curves.of(trainer).held_out:
+                trainer.evaluate()
+            curves[f"plain LoRA, lr {rate:g}"] = Curves.of(trainer).held_out
+        base = loading.load_model(run.job, run.encoder, run.device, run.rows.longest)
+        trainer.model = trainer.model_wrapped = PeftModel.from_pretrained(base, out / "adapter")
+        stock = trainer.evaluate()["eval_loss"]
+
     print(f"Held-out loss at step 0 and at step {steps}:")
     for label, curve in curves.items():
         print(f"  {label:<24}{curve[0]:.3f} -> {curve[steps]:.3f}")
-    _plot(curves, out / "loss.png")
-
-    model.save_pretrained(out / "adapter", save_embedding_layers=False)
-    reloaded = PeftModel.from_pretrained(base(), out / "adapter")
-    live, stock = _loss(model, held_out), _loss(reloaded, held_out)
+    if plot(curves, out / "loss.png", "held-out loss"):
+        print(f"Saved {out / 'loss.png'}.")
+    live = ours.held_out[steps]
     print(f"Saved {out / 'adapter'}. Held-out loss: live {live:.4f}, reloaded by stock PEFT {stock:.4f}")
     if not abs(live - stock) < 1e-3:
         raise LoraGAError("The reloaded adapter differs from the live one. This is a bug in loraga.")
-
-
-@torch.no_grad()
-def _loss(model: Any, batch: Any) -> float:
-    return float(model.eval()(**batch).loss)
-
-
-def _train(model: Any, rate: float, batches: list[Any], held_out: Any) -> Curve:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], rate, weight_decay=0)
-    curve = {0: _loss(model, held_out)}
-    for step, batch in enumerate(batches, start=1):
-        model.train()(**batch).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        if step % max(4, len(batches) // 6) == 0 or step == len(batches):
-            curve[step] = _loss(model, held_out)
-            print(".", end="", flush=True)
-    print()
-    return curve
-
-
-def _plot(curves: dict[str, Curve], path: Path) -> None:
-    try:
-        figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(6, 4), layout="constrained")
-    except LoraGAError as error:
-        warn(f"No plot is drawn. {error}")
-        return
-    axes = figure.subplots()
-    for label, curve in curves.items():
-        axes.plot(list(curve), list(curve.values()), marker="o", label=label)
-    axes.set(xlabel="training step", ylabel="held-out loss", yscale="log")
-    axes.legend()
-    figure.savefig(path, dpi=120)
-    print(f"Saved {path}.")

@@ -1,6 +1,7 @@
 """From a config's keys to PEFT's and transformers' objects."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
@@ -9,28 +10,38 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig
+from pydantic import create_model
+from safetensors import SafetensorError
 
+from loraga.compat import torch_versions
+from loraga.data.encoding import Encoder
+from loraga.data.spec import Flag, Number, Section, Whole
 from loraga.errors import LoraGAError, import_extra
-from loraga.jobs.config import Job, check_keys, typed
+from loraga.jobs.config import Job, checked
 from loraga.model import refusals
 from loraga.settings import PAPER_LORA
 
-_NUMBERS = {"r": int, "lora_alpha": float, "lora_dropout": float}
+# Fields whose annotation says too little, or too much.
+_KINDS = {"lora_alpha": Number, "modules_to_save": list, "target_parameters": list, "init_lora_weights": Any}
+_POSITIONS = re.compile(r"(wpe|embed_positions|position_embeddings?)$")
+
+
+def typed_like(cls: Any, values: dict[str, Any], prefix: str) -> dict[str, Any]:
+    """`values` as arguments of a library's dataclass, which does not check their types itself."""
+    kinds = {bool: Flag, int: Whole if cls is LoraConfig else Number, float: Number}
+    known: Any = {
+        field.name: (_KINDS.get(field.name, kinds.get(type(field.default), Any)), None)
+        for field in fields(cls)
+        if field.init
+    }
+    section = checked(create_model(cls.__name__, __base__=Section, **known), values, prefix)
+    return {name: getattr(section, name) for name in section.model_fields_set}
 
 
 def lora_config(job: Job) -> LoraConfig:
     """The paper's adapter, with the config's `lora` keys on top."""
-    defaults = {field.name: field.default for field in fields(LoraConfig) if field.init}
     try:
-        check_keys(job.lora, list(defaults), "lora.")
-        values = PAPER_LORA | {key: value for key, value in job.lora.items() if value is not None}
-        for key, value in values.items():
-            if key in _NUMBERS:
-                values[key] = typed(value, _NUMBERS[key], f"lora.{key}")
-            elif isinstance(defaults[key], bool) and key != "init_lora_weights":
-                typed(value, bool, f"lora.{key}")
-            elif key in ("modules_to_save", "target_parameters"):
-                typed(value, list, f"lora.{key}")
+        values = PAPER_LORA | typed_like(LoraConfig, job.lora, "lora.")
         if values["r"] < 1 or not values["lora_alpha"] > 0 or not 0 <= values.get("lora_dropout", 0) < 1:
             raise LoraGAError("lora.r and lora.lora_alpha must be above 0, and lora.lora_dropout in [0, 1).")
         config = LoraConfig(**values)
@@ -42,8 +53,13 @@ def lora_config(job: Job) -> LoraConfig:
     return config
 
 
+def for_task(config: LoraConfig, encoder: Encoder) -> LoraConfig:
+    config.task_type = config.task_type or ("SEQ_2_SEQ_LM" if encoder.encoder_decoder else "CAUSAL_LM")
+    return config
+
+
 def choose_device(job: Job) -> torch.device:
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    accelerator = torch_versions.accelerator()
     try:
         device = (accelerator or torch.device("cpu")) if job.device == "auto" else torch.device(job.device)
     except RuntimeError as error:
@@ -59,23 +75,26 @@ def choose_device(job: Job) -> torch.device:
 def loading(name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except (OSError, ValueError, KeyError, ImportError, SafetensorError) as error:
         raise LoraGAError(f"Cannot load the model {name!r}: {error}") from error
 
 
-def load_description(job: Job) -> tuple[Any, Any]:
-    """The model's config and tokenizer."""
+def load_encoder(job: Job) -> Encoder:
+    """The first thing that is loaded, so it also quietens the libraries."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     with loading(job.model):
         config = transformers.AutoConfig.from_pretrained(job.model, trust_remote_code=job.trust_remote_code)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             job.model, trust_remote_code=job.trust_remote_code
         )
-    return config, tokenizer
+    return Encoder(tokenizer, job.max_length, config.is_encoder_decoder)
 
 
-def load_model(job: Job, encoder_decoder: bool, device: torch.device) -> Any:
+def load_model(job: Job, encoder: Encoder, device: torch.device | None, longest_row: int) -> Any:
+    """With no device, an engine will place the model."""
     # Half precision is slow on most CPUs, so there "auto" does not follow the checkpoint.
-    name = "float32" if (job.dtype, device.type) == ("auto", "cpu") else job.dtype
+    name = "float32" if (job.dtype, (device or choose_device(job)).type) == ("auto", "cpu") else job.dtype
     quantization = None
     if job.quantization != "none":
         import_extra("bitsandbytes", "bnb")
@@ -86,16 +105,23 @@ def load_model(job: Job, encoder_decoder: bool, device: torch.device) -> Any:
         }
         options = {"load_in_8bit": True} if job.quantization == "int8" else four_bits
         quantization = transformers.BitsAndBytesConfig(**options)
-    cls = transformers.AutoModelForSeq2SeqLM if encoder_decoder else transformers.AutoModelForCausalLM
+    cls = transformers.AutoModelForSeq2SeqLM if encoder.encoder_decoder else transformers.AutoModelForCausalLM
     with loading(job.model):
         model = cls.from_pretrained(
             job.model,
             dtype=name,
-            device_map={"": device},
+            device_map=device and {"": device},
             quantization_config=quantization,
             trust_remote_code=job.trust_remote_code,
         )
         if job.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
     model.config.use_cache = False
+    # Rotary and relative positions go on past their trained length. A table of positions ends.
+    has_table = any(_POSITIONS.search(path) and hasattr(m, "weight") for path, m in model.named_modules())
+    if has_table and longest_row > (most := getattr(model.config, "max_position_embeddings", longest_row)):
+        raise LoraGAError(
+            f"{job.source}: a row has {longest_row} tokens, and {job.model} has only {most} positions. Set "
+            f"max_length to {most}."
+        )
     return model

@@ -1,98 +1,109 @@
-"""JSON Lines and JSON arrays. `json.load` would read the whole file, and a line may be all of it."""
+"""JSON Lines, a JSON array, or an array under the key "data".
+
+The standard decoder does the parsing, a row at a time. ijson streams too, but rejects the NaN that Python
+writes; pyarrow and `datasets` give each column one type, and so change values.
+"""
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from loraga.data.rows.columns import MOST_ROW_CHARACTERS, Rows, picked, too_long
-from loraga.data.textfiles import check_text, open_text
+from loraga.data.rows.row import MOST_ROW_CHARACTERS, TWO_VALUES, Row, Rows, by_name, folded, too_long
+from loraga.data.textfiles import NOT_TEXT, open_text
 from loraga.errors import LoraGAError
 
-_BETWEEN_JSON_ROWS = re.compile(r"[\s\ufeff]*")
+_SPACE = re.compile(r"[\s\ufeff]*")
+_WRAPPER = re.compile(r'\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,)*\s*"data"\s*:\s*(?=\[\s*\{)')
 
 
-def json_rows(path: Path, columns: list[str]) -> Rows:
+class Number(str):
+    """A number as it was written. As text it stays so, as it does in a CSV file."""
+
+
+def with_numbers(value: Any) -> Any:
+    """As `json.loads` would have given it."""
+    if value is TWO_VALUES:
+        raise LoraGAError("a key has two values.")
+    if isinstance(value, dict):
+        return {key: with_numbers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(with_numbers, value))
+    return json.loads(value) if isinstance(value, Number) else value
+
+
+def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
     with open_text(path) as file:
-        for line, row in _JsonValues(file, path):
-            where = f"{path}, line {line}"
-            if not isinstance(row, dict):
-                raise LoraGAError(f"{where}: a row must be a JSON object, not {row!r:.40}.")
-            yield where, picked(row, columns, where)
+        text = _Text(file, path)
+        wrapped = (
+            may_be_wrapped and "data" not in map(folded, columns) and text.peek() and text.take(_WRAPPER)
+        )
+        while text.peek():
+            if not text.take("["):
+                yield text.row()
+                continue
+            while not text.take("]"):
+                yield text.row()
+                if not text.take(",") and text.peek() != "]":
+                    raise LoraGAError(f"{text.where()}: not valid JSON: expected ',' or ']'.")
+            if wrapped:
+                return
 
 
-class _JsonValues:
-    """The items of one JSON array, or JSON values one after another, each with its line."""
+class _Text:
+    """A window that moves through the file."""
 
     def __init__(self, file: TextIO, path: Path) -> None:
-        self._file, self._path = file, path
-        self._text, self._line = "", 1
-        # Numbers stay as they were written, as they do in a CSV file.
-        self._decoder = json.JSONDecoder(parse_float=str, parse_int=str, object_pairs_hook=_without_repeats)
+        self._file, self._path, self._text, self._at, self._line = file, path, "", 0, 1
+        self._decoder = json.JSONDecoder(parse_float=Number, parse_int=Number, object_pairs_hook=by_name)
 
-    def __iter__(self) -> Iterator[tuple[int, Any]]:
-        while self._peek():
-            if not self._take("["):
-                yield self._value()
-                continue
-            while not self._take("]"):
-                yield self._value()
-                if not self._take(",") and self._peek() != "]":
-                    raise LoraGAError(
-                        f"{self._path}, line {self._line}: not valid JSON: expected ',' or ']'."
-                    )
+    def where(self) -> str:
+        return f"{self._path}, line {self._line}"
 
-    def _value(self) -> tuple[int, Any]:
-        self._peek()
-        line, where = self._line, f"{self._path}, line {self._line}"
+    def peek(self) -> str:
+        """The next character that is not space, or "" at the end."""
+        while self.take(_SPACE) and self._at == len(self._text):
+            if not self._read_more():
+                return ""
+        return self._text[self._at]
+
+    def take(self, what: str | re.Pattern[str]) -> bool:
+        if isinstance(what, str):
+            return self.peek() == what and self._move_to(self._at + 1)
+        return bool(match := what.match(self._text, self._at)) and self._move_to(match.end())  # type: ignore[union-attr]
+
+    def row(self) -> Row:
+        self.peek()
+        where = self.where()
         while True:
             try:
-                value, end = self._decoder.raw_decode(self._text)
+                cells, end = self._decoder.raw_decode(self._text, self._at)
                 break
             except json.JSONDecodeError as error:
                 # Either the row goes on beyond what has been read, or it is broken.
                 may_go_on = "\n" not in self._text[error.pos :]
-                if may_go_on and len(self._text) > MOST_ROW_CHARACTERS:
+                if may_go_on and len(self._text) - self._at > MOST_ROW_CHARACTERS:
                     raise too_long(where) from error
                 if not (may_go_on and self._read_more()):
-                    check_text(self._text[: error.pos + 1], self._path, line)
-                    where = f"{self._path}, line {line + error.lineno - 1}"
-                    raise LoraGAError(f"{where}: not valid JSON: {error.msg.removesuffix(' at')}.") from error
-            except (ValueError, RecursionError) as error:
+                    self._move_to(error.pos)
+                    bad_byte = re.match("[\0\udc80-\udcff]", self._text[error.pos :])
+                    problem = NOT_TEXT if bad_byte else f"not valid JSON: {error.msg.removesuffix(' at')}."
+                    raise LoraGAError(f"{self.where()}: {problem}") from error
+            except RecursionError as error:
                 raise LoraGAError(f"{where}: {error}.") from error
-        if end > MOST_ROW_CHARACTERS:
+        if end - self._at > MOST_ROW_CHARACTERS:
             raise too_long(where)
-        check_text(self._text[:end], self._path, line)
-        self._advance(end)
-        return line, value
+        if not isinstance(cells, dict):
+            raise LoraGAError(f"{where}: a row must be a JSON object, not {cells!r:.40}.")
+        self._move_to(end)
+        return Row(where, cells)
 
-    def _peek(self) -> str:
-        while True:
-            self._advance(len(_BETWEEN_JSON_ROWS.findall(self._text[:256])[0]))
-            if self._text and not _BETWEEN_JSON_ROWS.fullmatch(self._text[0]):
-                return self._text[0]
-            if not self._text and not self._read_more():
-                return ""
-
-    def _take(self, character: str) -> bool:
-        found = self._peek() == character
-        self._advance(found)
-        return found
-
-    def _advance(self, count: int) -> None:
-        self._line += self._text.count("\n", 0, count)
-        self._text = self._text[count:]
+    def _move_to(self, position: int) -> bool:
+        self._line += self._text.count("\n", self._at, position)
+        self._at = position
+        return True
 
     def _read_more(self) -> bool:
-        more = self._file.read(65_536)
-        self._text += more
+        if more := self._file.read(65_536):
+            self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if found.setdefault(key, value) != value:
-            raise ValueError(f"the key {key!r} has two values")
-    return found

@@ -3,50 +3,60 @@
 from itertools import chain
 from pathlib import Path
 
-from loraga.data.rows.columns import Rows, picked, positions_of
 from loraga.data.rows.jsonfiles import json_rows
+from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, too_long
 from loraga.data.rows.tables import table_rows
 from loraga.data.spec import Data
+from loraga.data.textfiles import open_text
 from loraga.errors import LoraGAError, import_extra
 
 
-def read_rows(data: Data, columns: list[str]) -> Rows:
-    path = Path(data.path)
-    suffix = path.suffix.lower()
-    if suffix in (".jsonl", ".ndjson", ".json"):
-        return json_rows(path, columns)
-    if suffix in (".csv", ".tsv"):
-        return table_rows(path, columns, data.quoting)
-    if suffix == ".parquet":
-        return _parquet_rows(path, columns)
-    if path.is_file():
-        raise LoraGAError(f"{path}: the name must end in .jsonl, .json, .csv, .tsv or .parquet.")
-    return _hub_rows(data, columns)
+def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
+    """`layouts` has the columns of each layout that would do. They help to find a table's header."""
+    for name in data.path:
+        path = Path(name)
+        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+        if suffix in (".jsonl", ".ndjson", ".json"):
+            yield from json_rows(path, list(chain(*layouts)), may_be_wrapped=suffix == ".json")
+        elif suffix in (".csv", ".tsv"):
+            yield from table_rows(path, layouts, data.quoting, tabs=suffix == ".tsv")
+        elif suffix == ".txt":
+            yield from _lines(path)
+        elif suffix == ".parquet":
+            yield from _parquet_rows(path)
+        elif path.is_file():
+            raise LoraGAError(
+                f"{path}: the name must end in .jsonl, .json, .csv, .tsv, .txt, .gz or .parquet."
+            )
+        else:
+            yield from _hub_rows(name, data)
 
 
-def _parquet_rows(path: Path, columns: list[str]) -> Rows:
+def _lines(path: Path) -> Rows:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_CHARACTERS + 1), ""), start=1):
+            if len(line) > MOST_ROW_CHARACTERS:
+                raise too_long(f"{path}, line {number}")
+            if line.strip():
+                yield Row(f"{path}, line {number}", {"text": line.removesuffix("\n")})
+
+
+def _parquet_rows(path: Path) -> Rows:
     parquet = import_extra("pyarrow.parquet", "data")
     try:
         with parquet.ParquetFile(path) as file:
-            present = file.schema_arrow.names
-            names = {column: present[i] for column, i in positions_of(columns, present, str(path)).items()}
-            batches = file.iter_batches(batch_size=16, columns=list(set(names.values())))
-            for number, row in enumerate(
-                chain.from_iterable(batch.to_pylist() for batch in batches), start=1
-            ):
-                yield f"{path}, row {number}", {column: row[name] for column, name in names.items()}
+            rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=16))
+            for number, row in enumerate(rows, start=1):
+                yield Row(f"{path}, row {number}", row)
     except (OSError, ValueError) as error:
         raise LoraGAError(f"{path}: cannot be read as Parquet: {error}") from error
 
 
-def _hub_rows(data: Data, columns: list[str]) -> Rows:
+def _hub_rows(name: str, data: Data) -> Rows:
     datasets = import_extra("datasets", "data")
     try:
-        rows = datasets.load_dataset(data.path, data.name, split=data.split, streaming=True)
+        rows = datasets.load_dataset(name, data.name, split=data.split, streaming=True)
         for number, row in enumerate(rows, start=1):
-            where = f"{data.path}, row {number}"
-            yield where, picked(row, columns, where)
-    except LoraGAError:
-        raise
+            yield Row(f"{name}, row {number}", row)
     except Exception as error:  # the library has a different error for each way of failing
-        raise LoraGAError(f"{data.path}: not a data file, nor a data set that loads: {error}") from error
+        raise LoraGAError(f"{name}: not a data file, nor a data set that loads: {error}") from error

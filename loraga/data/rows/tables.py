@@ -7,81 +7,98 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from loraga.data.rows.columns import MOST_ROW_CHARACTERS, Rows, folded, positions_of, too_long
-from loraga.data.textfiles import check_text, open_text
+from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, by_name, folded, too_long
+from loraga.data.textfiles import open_text
 from loraga.errors import LoraGAError
 
 MOST_LINES_ABOVE_HEADER = 20
 DELIMITERS = (",", ";", "\t", "|")
+_UNQUOTE = "If they are part of the text, set data.quoting to false."
 
 
-def table_rows(path: Path, columns: list[str], quoting: bool) -> Rows:
+def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: bool) -> Rows:
+    """Every cell is text, as it was written."""
     csv.field_size_limit(max(csv.field_size_limit(), MOST_ROW_CHARACTERS))
     style: dict[str, Any] = {"quoting": csv.QUOTE_MINIMAL if quoting else csv.QUOTE_NONE}
     with open_text(path) as file:
         lines = iter(lambda: file.readline(MOST_ROW_CHARACTERS + 1), "")
         top = list(islice(lines, MOST_LINES_ABOVE_HEADER + 1))
-        last, style["delimiter"], header = _find_header(top, path, columns, style)
-        positions = positions_of(columns, header, f"{path}, line {last}")
+        last, style["delimiter"], header = _find_header(top, path, layouts, style, tabs)
+        names = [name.strip() for name in header]
+        used = {folded(column) for columns in layouts for column in columns}
+        least = max((number for number, name in enumerate(names) if folded(name) in used), default=0) + 1
+        if len(layouts) == 1:
+            _check_columns(
+                Row(f"{path}, line {last}", by_name((name, object()) for name in header)), layouts[0]
+            )
         padded = any(name != name.lstrip() for name in header[1:])  # as in "question, answer"
-        row_size = 0
+        row_lines: list[str] = []
 
-        def checked_lines() -> Iterator[str]:
-            nonlocal last, row_size
+        def kept_lines() -> Iterator[str]:
+            size = 0
             for line in chain(top[last:], lines):
-                last, row_size = last + 1, row_size + len(line)
-                if row_size > MOST_ROW_CHARACTERS:
+                size = len(line) + (size if row_lines else 0)
+                if size > MOST_ROW_CHARACTERS:
                     raise too_long(where)
-                check_text(line, path, last)
+                row_lines.append(line)
                 yield line
 
-        reader = csv.reader(checked_lines(), strict=True, skipinitialspace=padded, **style)
+        reader = csv.reader(kept_lines(), strict=True, skipinitialspace=padded, **style)
         while True:
-            where, row_size = f"{path}, line {last + 1}", 0
+            where = f"{path}, line {last + reader.line_num + 1}"
+            row_lines.clear()
             try:
                 cells = next(reader, None)
             except csv.Error as error:
                 raise LoraGAError(
-                    f"{where}: the quotation marks do not pair up ({error}). If they are part of the text, "
-                    "set data.quoting to false."
+                    f"{where}: the quotation marks do not pair up ({error}). {_UNQUOTE}"
                 ) from error
             if cells is None:
                 return
-            if not "".join(cells).strip() or [c.strip("\ufeff ") for c in cells] == [
-                h.strip() for h in header
-            ]:
+            if not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
                 continue  # a blank row, or the header again where two files were joined
-            if any(cells[len(header) :]) or len(cells) <= max(positions.values()):
+            whole_rows = [line.count("\t") == len(header) - 1 > 0 for line in row_lines if line.strip()]
+            if style["delimiter"] == "\t" and len(whole_rows) > 1 and all(whole_rows):
+                raise LoraGAError(
+                    f"{where}: quotation marks join {len(whole_rows)} rows into one. {_UNQUOTE}"
+                )
+            if any(cells[len(header) :]) or len(cells) < least:
                 raise LoraGAError(
                     f"{where}: the row has {len(cells)} cell(s) and the header {len(header)}. A cell that "
                     f"holds {style['delimiter']!r} or a line break needs quotation marks."
                 )
-            yield where, {name: cells[i].strip() if padded else cells[i] for name, i in positions.items()}
+            yield Row(where, by_name(zip(header, map(str.strip, cells) if padded else cells, strict=False)))
+
+
+def _check_columns(header: Row, columns: list[str]) -> None:
+    try:
+        for column in columns:
+            header[column]
+    except LoraGAError as error:
+        raise LoraGAError(f"{header.where}: {error}") from error
 
 
 def _find_header(
-    top: list[str], path: Path, columns: list[str], style: dict[str, Any]
+    top: list[str], path: Path, layouts: list[list[str]], style: dict[str, Any], tabs: bool
 ) -> tuple[int, str, list[str]]:
-    """The line, delimiter and cells of the first row that names the most of the wanted columns."""
-    delimiters = sorted(DELIMITERS, key=lambda each: each != ("\t" if path.suffix.lower() == ".tsv" else ","))
-    wanted, best, best_score = set(map(folded, columns)), None, (-1, 0)
+    """The line, delimiter and cells of the first row that comes closest to having a layout's columns."""
+    wanted, candidates = [set(map(folded, columns)) for columns in layouts], []
     for number, line in enumerate(top, start=1):
         if len(line) > MOST_ROW_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         if not line.strip("".join(DELIMITERS) + " \n") or line.lower().startswith("sep="):
             continue
-        for delimiter in delimiters:
+        for delimiter in DELIMITERS:
             cells = next(csv.reader([line.replace("\0", "")], delimiter=delimiter, **style))
             cells = [re.sub(r'^(\s+)"(.*)"\s*$', r"\1\2", cell) for cell in cells]
-            score = len(wanted & set(map(folded, cells))), len(cells)
-            # A later line wins only with more wanted columns; a later delimiter also with more cells.
-            if score[0] > best_score[0] or (best is not None and best[0] == number and score > best_score):
-                best, best_score = (number, delimiter, cells), score
-        if best_score[0] == len(wanted):
+            share = max(len(columns & set(map(folded, cells))) / len(columns) for columns in wanted)
+            is_usual = delimiter == ("\t" if tabs else ",")
+            candidates.append(((share, -number, len(cells), is_usual), number, delimiter, cells))
+        if max(candidates)[0][0] == 1:
             break
-    if best is None:
+    if not candidates:
         raise LoraGAError(f"{path}: the file has no header and no rows.")
-    check_text(top[best[0] - 1], path, best[0])
-    while best[2] and not best[2][-1].strip():
-        best[2].pop()
-    return best
+    _, number, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return number, delimiter, cells

@@ -1,0 +1,140 @@
+"""From a row to a checked text, prompt and response, or chat, in any of the field's usual layouts."""
+
+import re
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from loraga.data.chats import read_chat, read_tools
+from loraga.data.rows.row import Row
+from loraga.data.spec import Data
+from loraga.data.values import as_text
+from loraga.errors import LoraGAError
+
+_PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
+
+
+@dataclass(frozen=True)
+class Example:
+    """It has `messages`, or else a `response` and its `prompt`, or else just `text`."""
+
+    where: str
+    text: str = ""
+    prompt: str | None = None
+    response: str = ""
+    system: str = ""
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    tools: list[Any] | None = None
+
+
+# A row is read by the first of these whose columns it has.
+STANDARD = (
+    {"messages": "messages"},  # OpenAI, TRL
+    {"messages": "conversations"},  # ShareGPT
+    {"prompt": "prompt", "response": "completion"},  # TRL
+    {"prompt": "prompt", "response": "response"},
+    {"prompt": "instruction", "response": "output"},  # Alpaca
+    {"prompt": "question", "response": "answer"},
+    {"text": "text"},
+)
+
+
+def is_template(value: str | None) -> bool:
+    return bool(_PLACEHOLDER.search(value or ""))
+
+
+def layouts_for(data: Data) -> list[list[str]]:
+    """The columns of each layout that the rows may have."""
+    if not data.templates:
+        return [list(keys.values()) for keys in STANDARD]
+    return [[name for template in data.templates for name in _PLACEHOLDER.findall(template) or [template]]]
+
+
+def read_example(data: Data, row: Row) -> Example:
+    try:
+        return _by_keys(data, row) if data.templates else _standard(data, row)
+    except LoraGAError as error:
+        raise LoraGAError(f"{row.where}: {error}") from error
+
+
+def _standard(data: Data, row: Row) -> Example:
+    # Parquet and the Hub give every row all columns, with None in those that it lacks.
+    present = [keys for keys in STANDARD if all(column in row for column in keys.values())]
+    filled = [keys for keys in present if all(row[column] is not None for column in keys.values())]
+    if not present:
+        raise LoraGAError(
+            f"the layout is not a standard one. {row.columns} Name them in data.text, or data.prompt and "
+            "data.response, or data.messages."
+        )
+    keys = (filled or present)[0]
+    if "text" in keys and "label" in row:
+        raise LoraGAError(
+            "it has 'text' and 'label'. To learn the label, set data.prompt and data.response; to learn the "
+            "text, set data.text."
+        )
+    example = _by_keys(data.model_copy(update=keys), row)
+    system = _optional(row, "system")
+    if example.messages:
+        has_own = not system or example.messages[0]["role"] == "system"
+        return example if has_own else replace(example, messages=[_turn("system", system), *example.messages])
+    if keys.get("prompt") == "instruction":
+        if row.get("history"):
+            raise LoraGAError("it has a 'history'. Write the turns out under 'messages'.")
+        example = replace(
+            example, prompt="\n\n".join(filter(None, [example.prompt, _optional(row, "input")]))
+        )
+    return example if example.prompt is None else replace(example, system=system)
+
+
+def _by_keys(data: Data, row: Row) -> Example:
+    if data.text:
+        return Example(row.where, text=_filled(data.text, row))
+    if data.messages:
+        return _chat(row, read_chat(row[data.messages], data.messages))
+    prompt, response = str(data.prompt), str(data.response)
+    if not is_template(prompt) and isinstance(row[prompt], list):  # TRL's conversational form
+        asked = [
+            turn | {"weight": 0} if turn["role"] == "assistant" else turn
+            for turn in read_chat(row[prompt], prompt)
+        ]
+        is_turns = not is_template(response) and isinstance(row[response], list)
+        reply = (
+            read_chat(row[response], response) if is_turns else [_turn("assistant", _filled(response, row))]
+        )
+        return _chat(row, asked + reply)
+    return Example(
+        row.where, prompt=_filled(prompt, row), response=_named(_filled(response, row), data.classes)
+    )
+
+
+def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
+    if not any(turn["role"] == "assistant" for turn in messages):
+        raise LoraGAError("it has no message with the role 'assistant', so nothing to learn from.")
+    return Example(row.where, messages=messages, tools=read_tools(row.get("tools")))
+
+
+def _turn(role: str, content: str) -> dict[str, Any]:
+    return {"role": role, "content": content}
+
+
+def _named(response: str, classes: list[str] | None) -> str:
+    """pandas writes whole numbers as 1.0 once their column has had a gap."""
+    by_number = {str(number): name for number, name in enumerate(classes or [])}
+    if classes and response.removesuffix(".0") not in by_number:
+        raise LoraGAError(f"the response {response!r:.40} is not a position in data.classes.")
+    return by_number.get(response.removesuffix(".0"), response)
+
+
+def _filled(template: str, row: Row) -> str:
+    if is_template(template):
+        return _PLACEHOLDER.sub(lambda match: _or_empty(row[match[1]], match[1]), template)
+    if not (text := as_text(row[template], template)).strip():
+        raise LoraGAError(f"{template!r} is empty. Fill it in, or delete the row.")
+    return text
+
+
+def _optional(row: Row, column: str) -> str:
+    return _or_empty(row.get(column), column)
+
+
+def _or_empty(value: Any, column: str) -> str:
+    return "" if value is None or value != value else as_text(value, column)

@@ -1,0 +1,18 @@
+"""Checking that a value is text."""
+
+import re
+from typing import Any
+
+from loraga.data.textfiles import NOT_TEXT
+from loraga.errors import LoraGAError
+
+
+def as_text(value: Any, column: str) -> str:
+    if not isinstance(value, str | int | float) or isinstance(value, bool) or value != value:
+        hint = " For chats, use data.messages." if isinstance(value, list) else ""
+        raise LoraGAError(f"{column!r} must be text, not {value!r:.40}.{hint}")
+    if re.search("[\udc80-\udcff]", text := str(value)):
+        raise LoraGAError(NOT_TEXT)
+    if re.search("[\ud800-\udfff]", text):
+        raise LoraGAError(f"{column!r} holds half of a character: a lone surrogate escape.")
+    return text

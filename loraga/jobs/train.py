@@ -1,0 +1,136 @@
+"""`loraga train`: transformers' Trainer with our callback, from a config to a folder that can be served."""
+
+import copy
+import math
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch.utils.data import Subset
+from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments, set_seed
+
+from loraga.checkpoint.locations import writing
+from loraga.data.examples import all_examples
+from loraga.data.store import TokenStore
+from loraga.errors import LoraGAError
+from loraga.integrations.callback import LoraGACallback
+from loraga.jobs import loading
+from loraga.jobs.config import TrainJob
+from loraga.jobs.encoding import encoded, learned, preview
+from loraga.jobs.progress import Curves, Lines
+from loraga.jobs.runfolder import RunFolder
+
+MOST_HELD_OUT_ROWS = 500
+# Ours differ from Trainer's only in these. A share counts toward the whole run.
+_ARGUMENTS = {"num_train_epochs": 1, "save_steps": 0.1, "save_total_limit": 2, "report_to": "none"}
+_EVALUATION = {
+    "eval_strategy": "steps",
+    "eval_steps": 0.2,
+    "eval_on_start": True,
+    "prediction_loss_only": True,
+}
+
+
+class Run:
+    """Everything that is cheap to check is checked in the constructor, before the weights load."""
+
+    def __init__(self, job: TrainJob) -> None:
+        self.job, self.folder = job, RunFolder(Path(job.output).expanduser())
+        self.folder.check_usable()
+        self.lora_config, self.device = loading.lora_config(job), loading.choose_device(job)
+        self.encoder = loading.load_encoder(job)
+        self.rows = TokenStore(filter(learned, encoded(job, self.encoder, all_examples(job.data))))
+        # Trainer shuffles the training rows; only the held-out ones need drawing.
+        order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(job.settings.seed))
+        held = min(math.ceil(job.held_out * len(order)), MOST_HELD_OUT_ROWS, len(order) - 1)
+        self.held_out, self.training = (
+            order[:held].sort().values.tolist(),
+            order[held:].sort().values.tolist(),
+        )
+        self.arguments = self._arguments()
+
+    def trainer(self, callbacks: list[Any]) -> Trainer:
+        job = self.job
+        set_seed(self.arguments.seed)
+        sharded = self.arguments.fsdp or self.arguments.deepspeed
+        base = loading.load_model(job, self.encoder, None if sharded else self.device, self.rows.longest)
+        try:
+            model = get_peft_model(base, copy.deepcopy(loading.for_task(self.lora_config, self.encoder)))
+        except (ValueError, TypeError) as error:
+            raise LoraGAError(f"{job.source}: PEFT cannot add this adapter: {error}") from error
+        rows: Any = self.rows
+        trainer = Trainer(
+            model,
+            copy.copy(self.arguments),
+            data_collator=self.encoder.collate,
+            train_dataset=Subset(rows, self.training),
+            eval_dataset=Subset(rows, self.held_out) if self.held_out else None,
+            processing_class=self.encoder.tokenizer,
+            callbacks=callbacks,
+        )
+        for chatty in (PrinterCallback, ProgressCallback):
+            trainer.remove_callback(chatty)
+        return trainer
+
+    def callback(self) -> LoraGACallback:
+        settings, accumulated = self.job.settings, self.arguments.gradient_accumulation_steps
+        batches = len(self.training) // (
+            self.arguments.per_device_train_batch_size * self.arguments.world_size
+        )
+        iters = (
+            settings.iters
+            if "iters" in self.job.init
+            else max(1, min(settings.iters * accumulated, batches, 64))
+        )
+        lr = self.arguments.learning_rate if self.job.train.get("learning_rate") is not None else "auto"
+        return LoraGACallback(lr=lr, **asdict(replace(settings, iters=iters)))
+
+    def _arguments(self) -> TrainingArguments:
+        job = self.job
+        if "output_dir" in job.train:
+            raise LoraGAError(f"{job.source}: train.output_dir is set from output. Leave it out.")
+        defaults = _ARGUMENTS | (_EVALUATION if self.held_out else {})
+        defaults |= dict.fromkeys(
+            ["per_device_train_batch_size", "per_device_eval_batch_size"], job.batch_size
+        )
+        defaults |= {
+            "use_cpu": self.device.type == "cpu",
+            "logging_steps": 0.02,
+            "remove_unused_columns": False,
+        }
+        defaults |= {"dataloader_pin_memory": self.device.type != "cpu", "ddp_find_unused_parameters": False}
+        if job.data.shuffle is False:
+            raise LoraGAError(f"{job.source}: train always shuffles. Leave data.shuffle out.")
+        try:
+            return TrainingArguments(
+                str(self.folder.checkpoints),
+                **defaults | loading.typed_like(TrainingArguments, job.train, "train."),
+            )
+        except (ValueError, TypeError, ImportError, LoraGAError) as error:
+            raise LoraGAError(f"{job.source}: {error}") from error
+
+
+def train(job: TrainJob, *, check_only: bool = False) -> Curves | None:
+    """Returns the losses, unless there was nothing to train."""
+    run = Run(job)
+    if check_only:
+        print(preview(run.encoder, (run.rows[number] for number in range(len(run.rows)))))
+        return None
+    folder, main, curves = run.folder, run.arguments.should_save, None
+    with run.arguments.main_process_first(local=False):
+        folder.open(job, run.rows.digest, write=main)
+    if not folder.is_finished:
+        trainer = run.trainer([run.callback(), Lines(len(run.training), len(run.held_out))])
+        with writing(folder.path, "Its last whole checkpoint is kept: make room, and run the command again"):
+            trainer.train(resume_from_checkpoint=folder.last_checkpoint())
+            if run.held_out and trainer.state.global_step not in Curves.of(trainer).held_out:
+                trainer.evaluate()
+            curves = Curves.of(trainer)
+            folder.finish(trainer, job, curves)
+    if main:
+        print(f"The adapter is in {folder.path}.")
+        if job.merge:
+            print(f"The merged model is in {folder.merged(job.model)}.")
+    return curves
