@@ -16,18 +16,25 @@ parser.add_argument("--tune-only", action="store_true")
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
 arms = read_arms(arguments.config)
-recipe = next(iter(arms.values())).recipe
-runner = Runner(TASKS[recipe.task](recipe.model, arguments.data), arguments.device)
+setting = next(iter(arms.values())).setting
+runner = Runner(TASKS[setting.task](setting, arguments.data, arguments.device))
 
 
 def announced(run: Run) -> Record:
     result = runner(run)
-    print(run.method, run.lora["r"], run.init, run.split, run.lr, run.seed, result, flush=True)
+    print(
+        arguments.config.stem,
+        run.method,
+        run.options,
+        run.setting.steps,
+        run.betas,
+        run.seed,
+        result,
+        flush=True,
+    )
     return result
 
 
 records = Records(folder_of(arguments.config), announced)
 for name in arguments.arms or arms:
-    records.rate(arms[name])
-    if not arguments.tune_only:
-        records.tests(arms[name])
+    (records.search if arguments.tune_only else records.seeds)(arms[name])

@@ -1,48 +1,129 @@
-"""Each method turns a pretrained model into one that is ready to train."""
+"""Each method turns a pretrained model into one that is ready to train, with its optimizer."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from peft import LoraConfig, get_peft_model
+import torch
+from peft import EvaConfig, LoraConfig, get_peft_model, initialize_lora_eva_weights
+from peft.optimizers import create_loraplus_optimizer
+from torch.optim.lr_scheduler import LambdaLR
 
 import loraga
-from benchmarks.contenders import with_peft_lora_ga
 from benchmarks.convergence.study import Run
-from benchmarks.convergence.trials import Batches, auto_iters, from_spectra, lora_one, mirrored
-from loraga.gradient.batches import LossFn
+from benchmarks.workloads import Batch
+from loraga.model.subject import open_subject
+from loraga.optim import rate
+from loraga.statistics.batches import LossFn
+
+Batches = Iterator[Batch]
+TRAINER_BETAS = (0.9, 0.999)
 
 
-def full(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    return model
+@dataclass
+class Training:
+    model: Any
+    optimizer: Any
+    schedule: Any
+    clips: bool = True  # at norm 1, as Trainer does
 
 
-def lora(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    return get_peft_model(model, LoraConfig(**run.lora))
+def _scheduled(model: Any, optimizer: Any, run: Run) -> Training:
+    """Trainer's linear schedule, with the same warm-up as ours."""
+    return Training(model, optimizer, LambdaLR(optimizer, partial(rate.schedule, steps=run.setting.steps)))
 
 
-def pissa(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    return get_peft_model(model, LoraConfig(**run.lora, init_lora_weights="pissa"))
+def _trainable(model: Any) -> list[Any]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def peft_lora_ga(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    losses = (loss_fn(model, next(batches)) for _ in range(run.init["iters"]))
-    return with_peft_lora_ga(model, partial(LoraConfig, **run.lora), losses)
-
-
-def ours(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    config = LoraConfig(**run.lora)
-    return loraga.init(
-        model, batches, lora_config=config, loss_fn=loss_fn, seed=run.seed, progress=False, **run.init
+def _with_adamw(model: Any, run: Run) -> Training:
+    betas = tuple(run.betas or TRAINER_BETAS)
+    return _scheduled(
+        model, torch.optim.AdamW(_trainable(model), run.lr, betas, weight_decay=0, fused=True), run
     )
 
 
+def lora(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    return _with_adamw(get_peft_model(model, LoraConfig(**run.lora)), run)
+
+
+def lora_plus(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """`lr` is A's."""
+    model = get_peft_model(model, LoraConfig(**run.lora))
+    options = {"lr": run.lr, "loraplus_lr_ratio": run.options["ratio"], "betas": run.betas or TRAINER_BETAS}
+    return _scheduled(model, create_loraplus_optimizer(model, torch.optim.AdamW, **options), run)
+
+
+def eva(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """It reads batches until its directions have settled, with every layer at the same rank."""
+    model = get_peft_model(
+        model, LoraConfig(**run.lora, init_lora_weights="eva", eva_config=EvaConfig(rho=1))
+    )
+    initialize_lora_eva_weights(
+        model,
+        list(batches),
+        forward_fn=loss_fn,
+        prepare_model_inputs_fn=_real_tokens,
+        show_progress_bar=False,
+    )
+    return _with_adamw(model, run)
+
+
+def _real_tokens(batch: Batch, _: Any) -> torch.Tensor:
+    return batch["attention_mask"][:, :-1].nonzero()
+
+
+def muon(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """The first beta is its momentum."""
+    model = get_peft_model(model, LoraConfig(**run.lora))
+    options = {"weight_decay": 0, "momentum": (run.betas or [0.95])[0], "adjust_lr_fn": "match_rms_adamw"}
+    return _scheduled(model, torch.optim.Muon(_trainable(model), run.lr, **options), run)
+
+
+def _initialised(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
+    options = {name: value for name, value in run.options.items() if name != "rate_times"}
+    config = LoraConfig(**run.lora)
+    return loraga.init(
+        model, batches, lora_config=config, loss_fn=loss_fn, seed=run.seed, progress=False, **options
+    )
+
+
+def _with_our_optimizer(model: Any, run: Run) -> Training:
+    setting = run.setting
+    create = partial(loraga.create_optimizer, model, setting.steps, betas=run.betas)
+    optimizer, schedule = create(lr=run.lr, batches_per_step=setting.batch_size / setting.micro_batch)
+    if "rate_times" in run.options:  # to see how good the chosen rate is
+        optimizer, schedule = create(lr=run.options["rate_times"] * optimizer.defaults["lr"])
+    return Training(model, optimizer, schedule, clips=isinstance(optimizer, torch.optim.AdamW))
+
+
+def ours(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """The public API, and nothing else."""
+    return _with_our_optimizer(_initialised(model, run, batches, loss_fn), run)
+
+
+def init_alone(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    return _with_adamw(_initialised(model, run, batches, loss_fn), run)
+
+
+def step_alone(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """PEFT's random A, in the step's coordinates."""
+    subject = open_subject(_initialised(model, run, batches, loss_fn), None, None)
+    for target in subject.targets:
+        a, whitener = target.parameter("A"), subject.config.whitening.of(target, "A")
+        a.data = whitener(torch.empty_like(a).uniform_(-1, 1)[None] / math.sqrt(target.d_in))[0]
+    return _with_our_optimizer(subject.given, run)
+
+
 METHODS = {
-    "full": full,
     "lora": lora,
-    "pissa": pissa,
-    "peft-lora-ga": peft_lora_ga,
+    "lora-plus": lora_plus,
+    "eva": eva,
+    "muon": muon,
     "loraga": ours,
-    "lora-one": from_spectra(lora_one),
-    "mirrored": from_spectra(mirrored),
-    "auto-iters": auto_iters,
+    "init-alone": init_alone,
+    "step-alone": step_alone,
 }

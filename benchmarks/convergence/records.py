@@ -1,4 +1,4 @@
-"""One JSON file for each finished run. A study that is started again runs only what is missing."""
+"""One JSON file for each finished run, and the search that decides which runs there are."""
 
 import json
 import math
@@ -10,7 +10,9 @@ from typing import Any
 from benchmarks.convergence.study import Arm, Run
 
 Record = dict[str, Any]
-MOST_RATES = 10
+# The best rate sits just under a cliff, so a ladder of doublings would short-change the baselines.
+RUNGS_IN_A_DECADE = 6
+MOST_RATES = 12
 
 
 class Missing(Exception):
@@ -21,12 +23,26 @@ def folder_of(config: Path) -> Path:
     return Path(__file__).parents[1] / "records" / config.stem
 
 
+def rung(lr: float, above: int = 0) -> float:
+    """The ladder's nearest rate, or one that is so many rungs higher."""
+    position = round(math.log10(lr) * RUNGS_IN_A_DECADE) + above
+    return float(f"{10 ** (position / RUNGS_IN_A_DECADE):.2g}")
+
+
+def tuning_loss(record: Record) -> float:
+    return math.inf if record["tune"]["loss"] is None else record["tune"]["loss"]
+
+
 class Records:
+    """A study that is started again runs only what is missing."""
+
     def __init__(self, folder: Path, runner: Callable[[Run], Record] | None = None) -> None:
         self._folder, self._runner = folder, runner
 
     def of(self, arm: Arm, run: Run) -> Record:
-        path = self._folder / f"{arm.name}.{run.split}.lr{run.lr:.3g}.seed{run.seed}.json"
+        rate = f".lr{run.lr:g}" if run.lr else ""
+        betas = ".betas{}-{}".format(*run.betas) if run.betas else ""
+        path = self._folder / f"{arm.name}{rate}{betas}.seed{run.seed}.json"
         if not path.exists():
             if self._runner is None:
                 raise Missing(path.name)
@@ -36,41 +52,27 @@ class Records:
             partial.write_text(text + "\n", encoding="utf-8")
             partial.replace(path)
         record = json.loads(path.read_text(encoding="utf-8"))
-        if _deciding(record["run"]) != _deciding(asdict(run)):
+        if record["run"] != asdict(run):
             raise SystemExit(f"{path} was made with other settings. Delete it, or rename the arm.")
         return record
 
-    def grid(self, arm: Arm) -> dict[float, float]:
-        """Tuning errors by rate. Rates are halved and doubled until the best has a worse one on each side."""
-        errors: dict[float, float] = {}
-        best = arm.lr
-        while untried := [lr for lr in (best, best * 2, best / 2) if lr not in errors]:
-            if len(errors) == MOST_RATES:
-                raise SystemExit(
-                    f"{MOST_RATES} rates do not bracket {arm.name}'s best. Start from another lr."
-                )
-            errors[untried[0]] = error(self.of(arm, arm.trial(untried[0]))["curve"][-1])
-            best = min(errors, key=lambda lr: (errors[lr], lr))
-        return dict(sorted(errors.items()))
+    def search(self, arm: Arm) -> list[Record]:
+        """Seed 0's runs, best first. The best has a worse rate on each side, and worse betas at its rate."""
+        if arm.lr is None:
+            return [self.of(arm, arm.run(None, arm.betas[0]))]
+        tried: dict[tuple[float, int], Record] = {}
+        lr, pair = rung(arm.lr), 0
+        while True:
+            near = [(rung(lr, above), pair) for above in (0, 1, -1)] + [
+                (lr, i) for i in range(len(arm.betas))
+            ]
+            if not (untried := [point for point in near if point not in tried]):
+                return [tried[point] for point in sorted(tried, key=lambda p: (tuning_loss(tried[p]), p))]
+            if len({rate for rate, _ in tried}) > MOST_RATES:
+                raise SystemExit(f"{MOST_RATES} rates do not bracket {arm.name}'s best. Start from another.")
+            tried[untried[0]] = self.of(arm, arm.run(untried[0][0], arm.betas[untried[0][1]]))
+            lr, pair = min(tried, key=lambda point: (tuning_loss(tried[point]), point))
 
-    def rate(self, arm: Arm) -> float:
-        if not arm.search:
-            return arm.lr
-        errors = self.grid(arm)
-        return min(errors, key=errors.__getitem__)
-
-    def tests(self, arm: Arm) -> list[Record]:
-        lr = self.rate(arm)
-        return [self.of(arm, arm.run("test", lr, seed)) for seed in arm.seeds]
-
-
-def _deciding(run: Record) -> Record:
-    """How a batch is split, and how often a run is scored, do not change what is trained."""
-    return run | {"recipe": run["recipe"] | {"micro_batch": None, "score_every": None}}
-
-
-def error(point: Record) -> float:
-    """What the search minimises: the share of wrong answers where a task has one, and otherwise the loss."""
-    if point["loss"] is None:
-        return math.inf
-    return 100 - point["accuracy"] if "accuracy" in point else point["loss"]
+    def seeds(self, arm: Arm) -> list[Record]:
+        best = self.search(arm)[0]["run"]
+        return [self.of(arm, arm.run(best["lr"], best["betas"], seed)) for seed in arm.seeds]

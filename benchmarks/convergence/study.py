@@ -1,4 +1,4 @@
-"""A study's config file: one recipe, and the arms that are compared under it."""
+"""A study's config file: one setting, and the arms that are compared under it."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,59 +8,62 @@ import yaml
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class Setting:
     task: str
     model: str
     batch_size: int
     micro_batch: int  # rows in one pass. It saves padding, and does not change the gradient
-    warmup: float
-    tune_rows: int  # held out from the end of the training file while a rate is searched for
-    score_every: int | None = None  # steps between scores on the test file; by default only at the end
-    steps: int | None = None  # by default one epoch
-    test_rows: int | None = None  # from the start of the test file; by default all
-    init_in_file_order: bool = False  # otherwise the init sees the rows that the run trains on first
+    steps: int
+    tune_rows: int  # held out from the training file; rates and betas are chosen on these
+    test_rows: int
+    longest: int  # rows of more tokens are left out
+    last_blocks: int | None = None  # the quick setting: see `quick.py`
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
-    """Everything that decides one result."""
+    """Everything that decides one result. Where `lr` or `betas` is None, loraga chooses."""
 
-    recipe: Recipe
+    setting: Setting
     method: str
     lora: dict[str, Any]
-    init: dict[str, Any]
-    split: str  # "tune" or "test"
-    lr: float
+    options: dict[str, Any]
+    lr: float | None
+    betas: list[float] | None
     seed: int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Arm:
     name: str
-    recipe: Recipe
+    setting: Setting
     method: str
     lora: dict[str, Any]
-    lr: float  # where the search starts
-    search: bool = True
-    search_on_test: bool = False  # on the first seed's test runs: one run fewer, and it flatters the arm
-    init: dict[str, Any] = field(default_factory=dict)
-    seeds: list[int] = field(default_factory=list)  # of the runs that are scored on the test file
+    options: dict[str, Any] = field(default_factory=dict)
+    lr: float | None = None  # where the search starts; with None there is no search
+    betas: list[Any] = field(default_factory=lambda: [None])  # the pairs to try
+    seeds: list[int] = field(default_factory=lambda: [0])
 
-    def run(self, split: str, lr: float, seed: int = 0) -> Run:
-        recipe = self.recipe if split == "test" else replace(self.recipe, test_rows=None, score_every=None)
+    def run(self, lr: float | None, betas: list[float] | None, seed: int = 0) -> Run:
         return Run(
-            recipe=recipe, method=self.method, lora=self.lora, init=self.init, split=split, lr=lr, seed=seed
+            setting=self.setting,
+            method=self.method,
+            lora=self.lora,
+            options=self.options,
+            lr=lr,
+            betas=betas,
+            seed=seed,
         )
-
-    def trial(self, lr: float) -> Run:
-        return self.run("test", lr, self.seeds[0]) if self.search_on_test else self.run("tune", lr)
 
 
 def read_arms(path: Path) -> dict[str, Arm]:
-    """An arm's own `recipe` and `lora` entries override the study's."""
+    """An arm's own `setting` and `lora` entries override the study's."""
     study = yaml.safe_load(path.read_text(encoding="utf-8"))
-    arms = {}
+    setting, arms = Setting(**study["setting"]), {}
     for name, arm in study["arms"].items():
-        recipe, lora = (study[key] | arm.pop(key, {}) for key in ("recipe", "lora"))
-        arms[name] = Arm(name=name, recipe=Recipe(**recipe), lora=lora, lr=float(arm.pop("lr")), **arm)
+        own = {
+            "setting": replace(setting, **arm.get("setting", {})),
+            "lora": study["lora"] | arm.get("lora", {}),
+        }
+        arms[name] = Arm(name=name, **arm | own)
     return arms

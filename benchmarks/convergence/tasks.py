@@ -1,7 +1,11 @@
-"""Each task's rows, loss and score."""
+"""Each task's rows, model, loss and score."""
 
 import csv
+import json
+import random
+import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +13,16 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from benchmarks.convergence.quick import LastBlocks
+from benchmarks.convergence.study import Setting
 from benchmarks.convergence.t5.cross_attention import project_queries_only
 from benchmarks.convergence.t5.packing import packed_logits
 from benchmarks.convergence.t5.sparsity import skip_zeros
-from benchmarks.workloads import Batch, read_gsm8k
-from loraga.cli.encoding import Encoder, Tokens
-from loraga.gradient.batches import IGNORED_LABEL, moved
+from benchmarks.workloads import Batch
+from loraga.data.encoding import Encoder, Tokens
+from loraga.statistics.batches import IGNORED_LABEL, moved
+
+Pairs = Iterable[tuple[str, str]]
 
 
 def supervised_tokens(batch: Batch) -> int:
@@ -22,46 +30,94 @@ def supervised_tokens(batch: Batch) -> int:
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
+    return torch.nn.functional.cross_entropy(logits.flatten(0, -2).float(), labels.flatten())
 
 
 class Task(ABC):
-    model_class: Any
-    encoder: Encoder
-    train: list[Tokens]
-    test: list[Tokens]
+    """Prompts and responses for a causal model. `train`, `tune` and `test` share no row."""
 
-    def batches(self, rows: list[Tokens], size: int, device: str) -> list[Batch]:
-        return [moved(batch, torch.device(device)) for batch in self.encoder.batches(rows, size)]
+    model_class: Any = AutoModelForCausalLM
+
+    def __init__(self, setting: Setting, data: Path, device: str = "cpu") -> None:
+        self.setting, self.device = setting, device
+        tokenizer = AutoTokenizer.from_pretrained(setting.model)
+        self.encoder = Encoder(tokenizer, 1024, self.model_class is AutoModelForSeq2SeqLM)
+        train, test = (self._encoded(pairs) for pairs in self.read(data))
+        self.tune, self.train = train[: setting.tune_rows], train[setting.tune_rows :]
+        self.test = test[: setting.test_rows]
+        self._quick = None
+        if setting.last_blocks:
+            self._quick = LastBlocks(self._pretrained(), setting.last_blocks, train + self.test)
+
+    @abstractmethod
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        """For training and for the test."""
+
+    def model(self) -> Any:
+        return self._quick.model() if self._quick else self._pretrained()
+
+    def batches(self, rows: list[Tokens]) -> list[Batch]:
+        """Micro-batches, each of rows with about the same length."""
+        by_length = sorted(rows, key=lambda row: len(row["input_ids"]))
+        batches = self.encoder.batches(by_length, self.setting.micro_batch)
+        on_device = [moved(batch, torch.device(self.device)) for batch in batches]
+        return list(map(self._quick.batch, on_device)) if self._quick else on_device
 
     def speed_up(self, model: Any) -> None:  # noqa: B027
         """Called after the init. The loss and the gradients must stay the same."""
 
-    @abstractmethod
     def loss(self, model: Any, batch: Batch) -> Tensor:
-        """The mean over the batch's supervised tokens."""
+        """The mean over the supervised tokens. The head is large, so it is run on those alone."""
+        inputs = {key: tensor[:, :-1] for key, tensor in batch.items() if key != "labels"}
+        hidden = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+        labels = batch["labels"][:, 1:]
+        supervised = labels != IGNORED_LABEL
+        return cross_entropy(model.get_output_embeddings()(hidden[supervised]), labels[supervised])
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
         total = sum(float(self.loss(model, batch)) * supervised_tokens(batch) for batch in batches)
         return {"loss": total / sum(map(supervised_tokens, batches))}
 
+    def _pretrained(self) -> Any:
+        return self.model_class.from_pretrained(self.setting.model, dtype=torch.float32).to(self.device)
+
+    def _encoded(self, pairs: Pairs) -> list[Tokens]:
+        rows = (self.encoder.pair(*pair) for pair in dict.fromkeys(pairs))
+        short = [row for row in rows if len(row["input_ids"]) <= self.setting.longest]
+        return random.Random(0).sample(short, len(short))
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").rstrip("\n").split("\n")
+
 
 class Gsm8k(Task):
-    model_class = AutoModelForCausalLM
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        def pairs(name: str) -> Pairs:
+            for row in map(json.loads, _lines(data / "gsm8k" / name)):
+                yield f"{row['question']}\n", re.sub("<<.*?>>", "", row["answer"])  # the calculator's notes
 
-    def __init__(self, model: str, data: Path) -> None:
-        self.encoder = Encoder(AutoTokenizer.from_pretrained(model), max_length=1024)
-        self.train, self.test = (
-            list(read_gsm8k(data / "gsm8k" / name, self.encoder)) for name in ("train.jsonl", "test.jsonl")
-        )
+        return pairs("train.jsonl"), pairs("test.jsonl")
 
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        # The head is a fifth of SmolLM2, so it is not run on the questions.
-        first = int((batch["labels"] != IGNORED_LABEL).any(0).nonzero()[0])
-        labels = batch["labels"][:, first:]
-        inputs = {key: batch[key][:, :-1] for key in ("input_ids", "attention_mask")}
-        logits = model(**inputs, logits_to_keep=labels.shape[1], use_cache=False).logits
-        return cross_entropy(logits, labels)
+
+class Nl2Bash(Task):
+    """The corpus has no split, so a tenth of its commands, with all their descriptions, is the test."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        descriptions, commands = (_lines(data / "nl2bash" / name) for name in ("all.nl", "all.cm"))
+        tested = set(sorted(set(commands))[::10])
+        pairs = [(f"{text}\n", command) for text, command in zip(descriptions, commands, strict=True)]
+        return [p for p in pairs if p[1] not in tested], [p for p in pairs if p[1] in tested]
+
+
+class E2e(Task):
+    """The dev file has more rows than a run reads, so it serves for training."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        def pairs(name: str) -> Pairs:
+            return [(f"{row['mr']}\n", row["ref"]) for row in csv.DictReader(_lines(data / "e2e" / name))]
+
+        return pairs("devset.csv"), pairs("testset_w_refs.csv")
 
 
 class Cola(Task):
@@ -71,10 +127,12 @@ class Cola(Task):
     PROMPT = "classify the grammaticality of the text: {}\nresult: "
     LABELS = ("unacceptable", "acceptable")
 
-    def __init__(self, model: str, data: Path) -> None:
-        self.encoder = Encoder(AutoTokenizer.from_pretrained(model), max_length=128, encoder_decoder=True)
-        self.train, self.test = (self._read(data / "cola" / name) for name in ("train.tsv", "dev.tsv"))
-        self._first_tokens = [self.encoder.pair("", label)["labels"][0] for label in self.LABELS]
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        def pairs(name: str) -> Pairs:
+            rows = csv.reader(_lines(data / "cola" / name), delimiter="\t", quoting=csv.QUOTE_NONE)
+            return [(self.PROMPT.format(text), self.LABELS[int(label)]) for _, label, _, text in rows]
+
+        return pairs("train.tsv"), pairs("dev.tsv")
 
     def speed_up(self, model: Any) -> None:
         if model.device.type == "cpu":
@@ -85,23 +143,17 @@ class Cola(Task):
         return cross_entropy(packed_logits(model, batch), batch["labels"])
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
+        first_tokens = [self.encoder.pair("", label)["labels"][0] for label in self.LABELS]
         total, right = 0.0, []
         for batch in batches:
             logits = packed_logits(model, batch)
             total += float(cross_entropy(logits, batch["labels"])) * supervised_tokens(batch)
-            says_acceptable = logits[:, 0, self._first_tokens].argmax(1) == 1
-            right += (says_acceptable == (batch["labels"][:, 0] == self._first_tokens[1])).tolist()
+            says_acceptable = logits[:, 0, first_tokens].argmax(1) == 1
+            right += (says_acceptable == (batch["labels"][:, 0] == first_tokens[1])).tolist()
         return {
             "loss": total / sum(map(supervised_tokens, batches)),
             "accuracy": 100 * sum(right) / len(right),
         }
 
-    def _read(self, path: Path) -> list[Tokens]:
-        with path.open(encoding="utf-8", newline="") as file:
-            return [
-                self.encoder.pair(self.PROMPT.format(sentence), self.LABELS[int(label)])
-                for _, label, _, sentence in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)
-            ]
 
-
-TASKS = {"gsm8k": Gsm8k, "cola": Cola}
+TASKS: dict[str, type[Task]] = {"gsm8k": Gsm8k, "nl2bash": Nl2Bash, "e2e": E2e, "cola": Cola}
