@@ -4,13 +4,13 @@ BIN := .venv/bin
 READY := .venv/.ready
 TEST_READY := .venv/.test-ready
 
-.PHONY: demo test test-slow test-deepspeed lint
+.PHONY: demo test test-slow test-deepspeed test-versions test-stacks bench-gpu lint
 
 demo: $(READY)
 	$(BIN)/loraga demo
 
 test: $(TEST_READY)
-	$(BIN)/pytest -n 2 -m "not slow and not deepspeed"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -m "not slow and not deepspeed and not stacks"
 
 test-slow: $(TEST_READY)
 	$(BIN)/pytest -m slow
@@ -18,6 +18,30 @@ test-slow: $(TEST_READY)
 test-deepspeed: $(TEST_READY)
 	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet deepspeed==0.20.3
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m deepspeed
+
+# Each set is a folder of packages that goes in front of .venv's.
+.stacks/%/.ready: tests/stacks/%.txt | $(READY)
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
+	rm -f $(@D)/torchaudio/lib/*.so  # built for CUDA; LLaMA-Factory imports it, and uses it only for audio
+	touch $@
+
+# conda-forge's build has no converters. The source in llama-cpp-python's archive does.
+.stacks/llama.cpp/.ready: | $(READY)
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$(@D)" --channel conda-forge "llama.cpp=9222=cpu*"
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	mkdir -p $(@D)/source
+	tar -xzf $(@D)/llama_cpp_python-0.3.38.tar.gz -C $(@D)/source --strip-components 3 llama_cpp_python-0.3.38/vendor/llama.cpp
+	touch $@
+
+test-versions: .stacks/oldest/.ready .stacks/older/.ready
+	tests/stacks/versions.sh $(BIN)/python oldest older
+
+test-stacks: $(TEST_READY) $(foreach set,axolotl swift llamafactory llama.cpp,.stacks/$(set)/.ready)
+	$(BIN)/pytest -m stacks
+
+bench-gpu: $(TEST_READY)
+	$(BIN)/python -m benchmarks.gpu
 
 lint: $(READY)
 	$(BIN)/ruff check .

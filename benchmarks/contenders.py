@@ -13,8 +13,10 @@ from benchmarks.workloads import Batch, Workload
 Work = Callable[[], Any]
 
 
-def train(model: Any, batches: list[Batch]) -> Work:
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+def train(model: Any, batches: list[Batch], *, our_optimizer: bool = False) -> Work:
+    optimizer: Any = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
+    if our_optimizer:
+        optimizer, _ = loraga.create_optimizer(model, 1000, lr=1e-5)
 
     def work() -> None:
         for batch in batches:
@@ -45,8 +47,18 @@ def lora_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
 
 def loraga_init(model: Any, batches: list[Batch], workload: Workload, **options: Any) -> Work:
     return lambda: loraga.init(
-        model, batches, len(batches), lora_config=workload.lora(), progress=False, **options
+        model,
+        batches,
+        len(batches),
+        lora_config=workload.lora(),
+        recipe=workload.recipe,
+        progress=False,
+        **options,
     )
+
+
+def loraga_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
+    return train(loraga_init(model, batches[:1], workload)(), batches, our_optimizer=True)
 
 
 def peft_init(model: Any, batches: list[Batch], workload: Workload) -> Work:
@@ -69,5 +81,6 @@ CONTENDERS = {
     "frozen": frozen_passes,
     "lora": lora_steps,
     "loraga": loraga_init,
+    "loraga steps": loraga_steps,
     "peft": peft_init,
 }

@@ -11,7 +11,9 @@ def measure(workload: Workload, contender: str, repeats: int = 1) -> float:
     model, batches = workload.load(), workload.batches()
     with torch.no_grad():
         model(**batches[0])  # reads in the weights that are still only mapped
-    return peak_above_now(CONTENDERS[contender](model, batches * repeats, workload), workload.device)
+    return peak_above_now(
+        lambda: CONTENDERS[contender](model, batches * repeats, workload)(), workload.device
+    )
 
 
 if __name__ == "__main__":
@@ -20,10 +22,12 @@ if __name__ == "__main__":
     parser.add_argument(
         "--tenfold", action="store_true", help="also loraga.init on the batches ten times over"
     )
+    parser.add_argument("--steps", action="store_true", help="also a short init and then training steps")
     arguments = parser.parse_args()
     print(workload := Workload.of(arguments))
     runs = [("lora", 1), ("loraga", 1)]
     runs += [("loraga", 10)] * arguments.tenfold + [("peft", 1)] * arguments.peft
+    runs += [("loraga steps", 1)] * arguments.steps
     peaks = []
     for contender, repeats in runs:
         peaks.append(in_new_process(measure, workload, contender, repeats))

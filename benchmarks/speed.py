@@ -64,7 +64,7 @@ def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]], pef
             yield batch
 
     # Wrapping the model counts toward the init, as it does for PEFT's.
-    options = {"lora_config": workload.lora(), "progress": False}
+    options = {"lora_config": workload.lora(), "recipe": workload.recipe, "progress": False}
     taken = seconds(
         partial(loraga.init, workload.load(), take_turns(), len(batches), **options), workload.device
     )
@@ -96,7 +96,7 @@ def time_steps(workload: Workload, steps: int) -> None:
         loraga_init(workload.load(), batches[:1], workload)(),
     )
     current = batches[:1]
-    plain, ours = (train(model, current) for model in models)
+    plain, ours = train(models[0], current), train(models[1], current, our_optimizer=True)
     ratios = []
     for step in range(steps + 1):
         current[0] = batches[step % len(batches)]

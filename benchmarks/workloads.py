@@ -53,6 +53,7 @@ class Workload:
     data: str = ""  # the folder that holds gsm8k/
     device: str = "cpu"
     dtype: str = "float32"
+    recipe: str = "lora-ga"
     rank: int = 8
     iters: int = 8
     blocks: int = 2
@@ -107,9 +108,12 @@ class Workload:
         return list(islice(encoder.batches(self._problems(encoder), 2), self.iters))
 
     def _packed(self) -> list[Batch]:
-        """Four full rows a batch. The tokens are GSM8K's, folded into this model's vocabulary."""
-        problems = self._problems(Encoder(AutoTokenizer.from_pretrained(SMOLLM)))
-        stream = (token % self.vocabulary for problem in problems for token in problem["input_ids"])
+        """Four full rows a batch. The tokens are GSM8K's, folded into this model's vocabulary. Without
+        `data` they are random, which will do for time and memory."""
+        stream = iter(torch.randint(self.vocabulary, (self.iters * 4 * self.tokens,)).tolist())
+        if self.data:
+            problems = self._problems(Encoder(AutoTokenizer.from_pretrained(SMOLLM)))
+            stream = (token % self.vocabulary for problem in problems for token in problem["input_ids"])
         tokens = torch.tensor(list(islice(stream, self.iters * 4 * self.tokens))).view(self.iters, 4, -1)
         return [{"input_ids": ids, "labels": ids} for ids in tokens]
 

@@ -89,8 +89,8 @@ def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: Exit
         undo.callback(setattr, status, "pending", True)
     with editing(written), loading_from(folder, subject.targets):
         set_peft_model_state_dict(model, tensors, subject.adapter)
-    for status in statuses:
-        status.pending = False
+    for waiting in (subject.config, *statuses):
+        waiting.pending = False
     if statuses:
         check_a_layer_computes_right(subject.targets)
 

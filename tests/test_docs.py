@@ -6,12 +6,13 @@ import shlex
 from pathlib import Path
 
 import pytest
+import torch
 
 import loraga
 from loraga.cli.main import main
 from tests import tiny
-from tests.integrations.test_trainers import ROWS
 from tests.ranks import run_ranks
+from tests.trainers import ROWS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +46,8 @@ def follow(page, folder):
 def test_examples(page, tmp_path):
     tiny.llama().save_pretrained(tmp_path / "base")
     for logits in run_ranks(2 if page.stem == "distributed" else 1, follow, page, tmp_path):
-        assert logits.isfinite().all()
+        # Each page ends with a model that is the base, or a few steps from it.
+        assert torch.cosine_similarity(logits.flatten(), tiny.logits(tiny.llama()).flatten(), 0) > 0.3
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -58,4 +60,4 @@ def test_links_and_named_tests_exist(page):
             titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert heading in [title.lower().replace(" ", "-").replace("`", "") for title in titles]
     source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "tests").rglob("test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}" not in source] == []
+    assert [name for name in re.findall(r"`(test_\w+)`", text) if f"def {name}(" not in source] == []

@@ -145,6 +145,7 @@ def test_conv1d_gets_the_factors_of_the_equivalent_linear():
     )
 
 
+@pytest.mark.slow
 def test_a_real_pretrained_model(tmp_path):
     name = "distilbert/distilgpt2"
     texts = [

@@ -6,7 +6,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
 arms:
   lora: {method: lora, lr: 4.6e-3, seeds: [0, 1, 2]}
-  lora-betas: {method: lora, lr: 3.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 8}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}

@@ -20,6 +20,7 @@ class RecordedConfig(LoraConfig):
     # PEFT derives from this one with `dataclasses.replace` describes some other adapter.
     record: Record | None = None
     whitening = Whitening()
+    pending = False  # waiting for its init or its checkpoint. A split layer keeps track of that itself
     origin: str | None = None  # the adapter that it was made for
 
     @classmethod
@@ -43,7 +44,7 @@ class RecordedConfig(LoraConfig):
         """Carry on with the run that was saved in `folder`."""
         offset = self.record.settings.get("offset", "adapter") if self.record else "adapter"
         self.whitening = Whitening({} if record.split else read_extras(folder))
-        self.record = record.continued(offset)
+        self.record, self.pending = record.continued(offset), False
 
 
 WidenedConfig = RecordedConfig  # its name in models that the first release pickled

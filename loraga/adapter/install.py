@@ -32,7 +32,9 @@ def attach(subject: Subject, record: Record, undo: ExitStack) -> None:
     """Get the model ready for `install`, or for a checkpoint to be loaded. It computes what it did."""
     config = subject.config
     if is_attached(subject):  # the caller's snapshot does not look inside the config
-        undo.callback(vars(config).update, record=config.record, whitening=config.whitening)
+        undo.callback(
+            vars(config).update, record=config.record, whitening=config.whitening, pending=config.pending
+        )
     else:
         status = Status()
         for target in subject.targets:
@@ -42,6 +44,7 @@ def attach(subject: Subject, record: Record, undo: ExitStack) -> None:
                 layers.attach(target, status)
             restate_alpha(target, record.saved_sizes)
         config = RecordedConfig.of(config, record.saved_sizes)
+        config.pending = True
     config.record, config.origin = record, subject.adapter
     subject.host.configs[subject.adapter] = config
     if record.split:
@@ -75,9 +78,7 @@ def is_initialised(subject: Subject) -> bool:
         return False
     if subject.config.record.split:
         return not any(map(layers.is_pending, subject.targets))
-    return (
-        subject.config.record.report is not None or "iters" not in subject.config.record.settings
-    )  # resumed
+    return not subject.config.pending
 
 
 def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
@@ -87,7 +88,7 @@ def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
             for factor in plan.starts[target.name].factors.values():
                 factor *= target.scaling
     attach(subject, plan.record, undo)
-    subject.config.whitening = plan.whitening
+    subject.config.whitening, subject.config.pending = plan.whitening, False
     for target in subject.targets:
         (layers.write if plan.record.split else start.write)(target, plan.starts[target.name], undo)
     if plan.record.split:

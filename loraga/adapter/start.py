@@ -43,4 +43,5 @@ def _write_shard(parameter: nn.Parameter, values: Tensor | None) -> None:
 def widen_to_fp32(target: Target) -> None:
     for side in SIDES:
         parameter = target.parameter(side)
-        parameter.data = parameter.data.to(torch.promote_types(parameter.dtype, torch.float32))
+        if parameter.element_size() < 4:  # also fp8, which torch does not promote
+            parameter.data = parameter.data.float()

@@ -26,7 +26,17 @@ from loraga.errors import LoraGAError, listed, suggest, warn
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 TRAINER_STATE = "trainer_state.json"
-TOKENIZER_FILES = ("*token*", "vocab.*", "merges.txt", "*.model", "*.spm")
+TOKENIZER_FILES = (
+    "tokenizer*",
+    "tokenization_*.py",
+    "*_tokens*.json",
+    "vocab.*",
+    "merges.txt",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.codes",
+)
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 GENERATION_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, "*processor_config.json", "generation_config.json")
 KEY_PREFIX = "base_model.model."

@@ -81,3 +81,8 @@ def lora_config_from(saved: dict[str, Any]) -> LoraConfig:
     if unknown:
         raise LoraGAError(f"The adapter uses {listed(sorted(unknown))}, which this PEFT lacks. Upgrade peft.")
     return LoraConfig(**copy.deepcopy({key: value for key, value in saved.items() if key in known}))
+
+
+def name_being_adapted(kwargs: dict[str, Any]) -> str:
+    """From the arguments of a layer factory."""
+    return kwargs.get("target_name") or calling_argument("current_key")  # PEFT 0.18.0 does not pass it

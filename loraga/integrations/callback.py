@@ -117,6 +117,7 @@ class LoraGACallback(TrainerCallback):
                 "checkpoint, with this callback in Trainer(callbacks=...) or with a model from loraga.resume."
             )
         config = subject.config
+        config.pending = False
         config.record.fingerprint = config.record.fingerprint or preflight.read_fingerprint(subject, Team())
         # DeepSpeed and FSDP load their own files, and never see the adapter's config or loraga.json.
         if isinstance(folder := calling_argument("resume_from_checkpoint"), str | Path):

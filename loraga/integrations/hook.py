@@ -19,7 +19,7 @@ from loraga.adapter.split.selfcheck import check_a_layer_computes_right
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.sizes import resized, same_size
 from loraga.compat import peft_private
-from loraga.compat.caller import calling_instance, calling_scope
+from loraga.compat.caller import calling_argument, calling_instance, calling_scope
 from loraga.distributed.sharding import is_zero3
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
@@ -90,9 +90,11 @@ class PreparedConfig(RecordedConfig):
         that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
         if (scope := calling_scope("_prepare_model", "peft")) is not None:
             adapted = [module for module in scope["model"].modules() if isinstance(module, LoraLayer)]
-            # On its own split layers it makes a twin, which is how TRL gets a reference adapter.
-            is_twin = _cargo_of(next(iter(scope["self"].peft_config.values()))) is _cargo_of(self)
-            if adapted and not (is_twin and (self.record or any(map(splits_of, adapted)))):
+            # A second name for its own adapter is how TRL makes a reference model. Only a split layer can
+            # start again under the same name, since it still has its factors.
+            is_own = _cargo_of(next(iter(scope["self"].peft_config.values()))) is _cargo_of(self)
+            is_twin = any(map(splits_of, adapted)) or calling_argument("adapter_name") != self.origin
+            if adapted and not (is_own and self.origin and is_twin):
                 raise LoraGAError(
                     "A prepared config needs a model without adapters, and this one already has one. Call "
                     "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
@@ -122,7 +124,7 @@ def _create_layer(base_layer: nn.Module, adapter: str, **kwargs: Any) -> nn.Modu
     trained = resized({"use_rslora": config.use_rslora, **kwargs}, 0.5 if record.split else 1)
     kwargs.update(r=trained["r"], lora_alpha=trained["lora_alpha"])
     layer = peft_private.create_layer(config, cargo.user_factories, base_layer, adapter, **kwargs)
-    name = kwargs["target_name"]
+    name = peft_private.name_being_adapted(kwargs)
     path = name.removesuffix(f".{kwargs['parameter_name']}") if kwargs.get("parameter_name") else name
     # One layer may hold others: attention its projection, and fused experts the wrapper before this one.
     for target in find_targets(layer, adapter, prefix=path):

@@ -35,12 +35,12 @@ def offer_optimizer(trainer: Any, subject: Subject) -> None:
         "betas": (args.adam_beta1, args.adam_beta2),
         "eps": args.adam_epsilon,
     }
-    options |= {"coordinates": partial(coordinates, subject), "max_grad_norm": args.max_grad_norm}
-    trainer.optimizer_cls_and_kwargs = _with_factors_apart(subject), options
+    options |= {"max_grad_norm": args.max_grad_norm}
+    trainer.optimizer_cls_and_kwargs = _AdamForTrainer, options | {"subject": subject}
 
 
-def _with_factors_apart(subject: Subject) -> Any:
-    def create(trainer_groups: list[dict[str, Any]], **options: Any) -> WhitenedAdam:
+class _AdamForTrainer(WhitenedAdam):
+    def __init__(self, trainer_groups: list[dict[str, Any]], subject: Subject, **options: Any) -> None:
         """Trainer's groups say what decays. They are split further, since only the factors get our rate."""
         factors = set(parameter_groups(subject)[0]["params"])
         groups = [
@@ -49,9 +49,7 @@ def _with_factors_apart(subject: Subject) -> Any:
             for group in trainer_groups
             if (members := [p for p in group["params"] if (p in factors) == are_factors])
         ]
-        return WhitenedAdam(groups, **options)
-
-    return create
+        super().__init__(groups, coordinates=partial(coordinates, subject), **options)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -99,7 +97,6 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
     safe = [not others or all(p in factors for p in group["params"]) for group in groups]
     _set_peaks(trainer, [peak if alone else rate.for_other_parameters(peak) for alone in safe])
-    args.learning_rate = peak  # for the logs and the model card
 
 
 def adopt_betas(trainer: Any) -> None:

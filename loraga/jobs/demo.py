@@ -48,13 +48,13 @@ def demo(name: str, steps: int, out: Path) -> None:
                 f"{scratch}/ours",
                 out / "adapter",
                 dirs_exist_ok=True,
-                ignore=shutil.ignore_patterns("checkpoints", "train.yaml"),
+                ignore=shutil.ignore_patterns("checkpoints", "train.yaml", "data.sha256"),
             )
         curves = {"loraga, first try": ours.held_out}
         for rate in LORA_RATES:
             print(f"Plain LoRA at a rate of {rate:g}, in the same Trainer...", flush=True)
             run = Run(job("plain", f"train.learning_rate={rate}", "train.warmup_steps=1"))
-            (trainer := run.trainer([])).train()
+            (trainer := run.trainer(run.model(), [])).train()
             if steps not in Curves.of(trainer).held_out:
                 trainer.evaluate()
             curves[f"plain LoRA, lr {rate:g}"] = Curves.of(trainer).held_out

@@ -26,16 +26,21 @@ class Curves:
         )
 
 
+def peak_rate(optimizer: Any, args: Any) -> float:
+    return max(group.get("initial_lr", args.learning_rate) for group in optimizer.param_groups)
+
+
 class Lines(TrainerCallback):
     def __init__(self, training_rows: int, held_out_rows: int) -> None:
         self._rows, self._last_line = f"{training_rows} rows, with {held_out_rows} held out", time.monotonic()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(self, args: Any, state: Any, control: Any, *, optimizer: Any, **_: Any) -> None:
+        peak = peak_rate(optimizer, args)
         if state.is_world_process_zero and state.global_step:
             print(f"Carrying on from step {state.global_step} of {state.max_steps}.", flush=True)
         elif state.is_world_process_zero:
             print(
-                f"Training for {state.max_steps} steps at rate {args.learning_rate:.2g}, on {self._rows}.",
+                f"Training for {state.max_steps} steps at rate {peak:.2g}, on {self._rows}.",
                 flush=True,
             )
 

@@ -10,7 +10,7 @@ from loraga.checkpoint.locations import check_vacant, move_up, new_folder
 from loraga.checkpoint.record import CONFIG_FILE, read_json
 from loraga.errors import LoraGAError, listed
 from loraga.jobs.config import TrainJob
-from loraga.jobs.progress import Curves, plot
+from loraga.jobs.progress import Curves, peak_rate, plot
 from loraga.jobs.yamlfile import read_yaml, write_yaml
 from loraga.serving.merging import merge
 from loraga.settings import PAPER_LORA
@@ -31,19 +31,17 @@ class RunFolder:
         if not (self.path / JOB_FILE).exists():
             check_vacant(self.path)
 
-    def open(self, job: TrainJob, digest: str, *, write: bool) -> None:
-        """Starts the folder, or checks that it holds this very run."""
-        resolved = job.model_dump() | {"init": asdict(job.settings), "lora": PAPER_LORA | job.lora}
-        if "iters" not in job.init:
-            del resolved["init"]["iters"]  # by default it follows the data and the accumulation
+    def start(self, job: TrainJob, digest: str) -> None:
         if not (self.path / JOB_FILE).exists():
-            if write:
-                with new_folder(self.path) as folder:
-                    (folder / self.checkpoints.name).mkdir()
-                    (folder / self.checkpoints.name / DIGEST_FILE).write_text(digest, encoding="ascii")
-                    write_yaml(resolved, folder / JOB_FILE)
+            with new_folder(self.path) as folder:
+                (folder / DIGEST_FILE).write_text(digest, encoding="ascii")
+                write_yaml(_resolved(job), folder / JOB_FILE)
+
+    def check_is_this_run(self, job: TrainJob, digest: str) -> None:
+        if not (self.path / JOB_FILE).exists():
             return
-        earlier, digest_file = read_yaml(self.path / JOB_FILE), self.checkpoints / DIGEST_FILE
+        resolved = _resolved(job)
+        earlier, digest_file = read_yaml(self.path / JOB_FILE), self.path / DIGEST_FILE
         # The data is judged by its tokens, so it may have moved.
         changed = [
             key
@@ -85,14 +83,20 @@ class RunFolder:
         return out if out.exists() else merge(base, self.path, out)
 
 
+def _resolved(job: TrainJob) -> dict[str, Any]:
+    resolved = job.model_dump() | {"init": asdict(job.settings), "lora": PAPER_LORA | job.lora}
+    if "iters" not in job.init:
+        del resolved["init"]["iters"]  # by default it follows the data and the accumulation
+    return resolved
+
+
 def _card(trainer: Any, job: TrainJob, curves: Curves, plotted: bool) -> str:
-    peaks = trainer.lr_scheduler.state_dict().get("base_lrs") or [trainer.args.learning_rate]
     facts = {
         "Base model": job.model,
         "Data": ", ".join(Path(name).name for name in job.data.path),
         "Recipe": job.settings.recipe,
         "Steps": trainer.state.global_step,
-        "Peak learning rate": f"{max(peaks):.2g}",
+        "Peak learning rate": f"{peak_rate(trainer.optimizer, trainer.args):.2g}",
     }
     if losses := list(curves.held_out.values()):
         facts["Held-out loss"] = f"{losses[0]:.4f} at first, {losses[-1]:.4f} at the end"

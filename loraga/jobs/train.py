@@ -2,6 +2,7 @@
 
 import copy
 import math
+import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -41,7 +42,8 @@ class Run:
         self.folder.check_usable()
         self.lora_config, self.device = loading.lora_config(job), loading.choose_device(job)
         self.encoder = loading.load_encoder(job)
-        self.rows = TokenStore(filter(learned, encoded(job, self.encoder, all_examples(job.data))))
+        with writing(Path(tempfile.gettempdir()), "The tokens are kept there: set TMPDIR to a larger disk"):
+            self.rows = TokenStore(filter(learned, encoded(job, self.encoder, all_examples(job.data))))
         # Trainer shuffles the training rows; only the held-out ones need drawing.
         order = torch.randperm(len(self.rows), generator=torch.Generator().manual_seed(job.settings.seed))
         held = min(math.ceil(job.held_out * len(order)), MOST_HELD_OUT_ROWS, len(order) - 1)
@@ -51,15 +53,17 @@ class Run:
         )
         self.arguments = self._arguments()
 
-    def trainer(self, callbacks: list[Any]) -> Trainer:
+    def model(self) -> Any:
         job = self.job
         set_seed(self.arguments.seed)
         sharded = self.arguments.fsdp or self.arguments.deepspeed
         base = loading.load_model(job, self.encoder, None if sharded else self.device, self.rows.longest)
         try:
-            model = get_peft_model(base, copy.deepcopy(loading.for_task(self.lora_config, self.encoder)))
+            return get_peft_model(base, copy.deepcopy(loading.for_task(self.lora_config, self.encoder)))
         except (ValueError, TypeError) as error:
             raise LoraGAError(f"{job.source}: PEFT cannot add this adapter: {error}") from error
+
+    def trainer(self, model: Any, callbacks: list[Any]) -> Trainer:
         rows: Any = self.rows
         trainer = Trainer(
             model,
@@ -119,10 +123,15 @@ def train(job: TrainJob, *, check_only: bool = False) -> Curves | None:
         print(preview(run.encoder, (run.rows[number] for number in range(len(run.rows)))))
         return None
     folder, main, curves = run.folder, run.arguments.should_save, None
-    with run.arguments.main_process_first(local=False):
-        folder.open(job, run.rows.digest, write=main)
+    folder.check_is_this_run(job, run.rows.digest)
     if not folder.is_finished:
-        trainer = run.trainer([run.callback(), Lines(len(run.training), len(run.held_out))])
+        model = run.model()
+        if torch.distributed.is_initialized():
+            torch.distributed.barrier()  # all ranks have looked at the folder
+        with run.arguments.main_process_first(local=False):
+            if main:
+                folder.start(job, run.rows.digest)
+        trainer = run.trainer(model, [run.callback(), Lines(len(run.training), len(run.held_out))])
         with writing(folder.path, "Its last whole checkpoint is kept: make room, and run the command again"):
             trainer.train(resume_from_checkpoint=folder.last_checkpoint())
             if run.held_out and trainer.state.global_step not in Curves.of(trainer).held_out:

@@ -6,7 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import Spectrum, basis_of, in_double, orthonormaliser, svd, svd_of_product
+from loraga.maths.lowrank import (
+    Spectrum,
+    basis_of,
+    in_double,
+    orthonormaliser,
+    svd,
+    svd_of_product,
+    without_the_shift,
+)
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
 
@@ -71,10 +79,11 @@ class Streaming(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         y, z = stacks
-        to_orthonormal = orthonormaliser(y.mT @ y, self.unsettled)
+        gram = y.mT @ y
+        to_orthonormal = orthonormaliser(gram, self.unsettled)
         z = z @ to_orthonormal
         v = basis_of(z, self._random(z))
-        return [y @ (to_orthonormal @ (z.mT @ v)), v]
+        return [y @ (to_orthonormal @ without_the_shift(gram, to_orthonormal) @ (z.mT @ v)), v]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         settle([self])

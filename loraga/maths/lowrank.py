@@ -38,9 +38,16 @@ def orthonormaliser(gram: Tensor, shift: float) -> Tensor:
     """
     scale = _inverse_lengths(gram.diagonal(dim1=-2, dim2=-1))
     identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    shifted = (gram * scale[..., :, None] * scale[..., None, :] + shift * identity) / (1 + shift)
+    shifted = gram * scale[..., :, None] * scale[..., None, :] + shift * identity
     triangle = torch.linalg.cholesky_ex(shifted, upper=True).L
     return scale[..., :, None] * torch.linalg.solve_triangular(triangle, identity, upper=True)
+
+
+def without_the_shift(gram: Tensor, triangle: Tensor) -> Tensor:
+    """A correction to put between `triangle` and its transpose, where their product stands for the Gram
+    matrix's inverse. A running sum would otherwise compound the shift's bias from batch to batch."""
+    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    return 2 * identity - triangle.mT @ gram @ triangle
 
 
 def basis_of(columns: Tensor, random: Tensor) -> Tensor:

@@ -97,6 +97,10 @@ def full_precision(devices: Iterable[torch.device]) -> Iterator[None]:
         yield
 
 
+def seeded_state(device: torch.device, seed: int) -> torch.Tensor:
+    return torch.Generator(device).manual_seed(seed).get_state()
+
+
 @contextmanager
 def own_random_state(model: nn.Module, seed: int) -> Iterator[None]:
     """Dropout, shuffling and augmentation in the block depend on `seed` alone, and leave no trace."""
@@ -109,7 +113,7 @@ def own_random_state(model: nn.Module, seed: int) -> Iterator[None]:
         np.random.seed(seed % 2**32)
         random.seed(seed)
         for device, backend in backends.items():
-            backend.set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+            backend.set_rng_state(seeded_state(device, seed), device)
         yield
     finally:
         torch.set_rng_state(torch_state)

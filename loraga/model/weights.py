@@ -12,11 +12,12 @@ from loraga.distributed.sharding import entries, gathered, whole
 from loraga.model.targets import Target, unwrapped_name
 
 MOST_SAMPLED_LAYERS = 256
+PLAIN_TYPES = {nn.Parameter, Tensor}  # quantisers use subclasses
 
 
 def is_plain(weight: Any) -> bool:
     """Whether a tensor's entries are the weight's entries."""
-    ordinary = type(weight) in (nn.Parameter, Tensor) or isinstance(weight, DTensor)
+    ordinary = type(weight) in PLAIN_TYPES or isinstance(weight, DTensor)
     return ordinary and weight.is_floating_point() and weight.element_size() >= 2
 
 

@@ -99,7 +99,8 @@ class WhitenedAdam(torch.optim.Optimizer):
             if parameter.grad is not None:
                 numbers = (self.state[parameter].get(name) for name in ("step", "side", "experts", "groups"))
                 place = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
-                stacks[parameter.shape, parameter.dtype, parameter.device, *place, *numbers].append(parameter)
+                key = parameter.shape, parameter.dtype, parameter.device, *place, *numbers
+                stacks[key].append(parameter)
         return list(stacks.values())
 
     def _whitened(self, stack: list[Tensor], tensors: list[Any]) -> list[Tensor]:

@@ -9,9 +9,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from loraga.checkpoint.folder import GENERATION_FILES, TEMPLATE_FILES, TOKENIZER_FILES
+from loraga.checkpoint.folder import GENERATION_FILES, TEMPLATE_FILES
 from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE, read_json
-from loraga.serving.modelfiles import COMPANION_SUFFIXES
+from loraga.serving.modelfiles import COMPANION_FILES
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -27,16 +27,15 @@ def copy_from_base_and_run(base: Path, run: Path, out: Path) -> None:
     superseded: tuple[str, ...] = ()
     settings = _read(run / TOKENIZER_CONFIG)
     if settings:
-        superseded += ("special_tokens_map.json", "added_tokens.json")
-    if (run / "tokenizer.json").exists():
-        superseded += TOKENIZER_FILES
+        superseded += ("special_tokens_map.json",)
+    if _files(run, ("vocab.*", "*.model")):  # a slow tokenizer's, which the base's fast one would hide
+        superseded += ("tokenizer.json",)
     if "chat_template" in settings or _files(run, TEMPLATE_FILES):
         superseded += TEMPLATE_FILES
     if "image_processor" in _read(run / "processor_config.json"):
         superseded += ("preprocessor_config.json",)
     stale = (*superseded, CONFIG_FILE, RECORD_FILE, "*.index.json")
-    wanted = (*(f"*{suffix}" for suffix in COMPANION_SUFFIXES), *TEMPLATE_FILES)
-    for path in set(_files(base, wanted)) - set(_files(base, stale)):
+    for path in set(_files(base, COMPANION_FILES)) - set(_files(base, stale)):
         _copy(path, base, out)
     copy_from_run(run, out)
 
@@ -62,7 +61,9 @@ def stop_at_the_run_s_end_token(run: Path, merged: Path) -> None:
     settings, tokenizer = _read(run / TOKENIZER_CONFIG), _read(run / "tokenizer.json")
     end = settings.get("eos_token")
     end = end.get("content") if isinstance(end, dict) else end
-    ids = {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
+    vocabulary = tokenizer.get("model", {}).get("vocab")
+    ids = vocabulary if isinstance(vocabulary, dict) else {}
+    ids |= {token["content"]: token["id"] for token in tokenizer.get("added_tokens", [])}
     ids |= {token["content"]: int(i) for i, token in settings.get("added_tokens_decoder", {}).items()}
     if end not in ids:
         return

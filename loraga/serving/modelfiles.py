@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from loraga.checkpoint.folder import GENERATION_FILES
 from loraga.checkpoint.locations import local_folder
 from loraga.checkpoint.record import read_json
 from loraga.checkpoint.tensorfile import Entry, read_entries
@@ -12,7 +13,7 @@ from loraga.errors import LoraGAError
 MODEL_CONFIG = "config.json"
 SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # transformers', diffusers'
 # What a model needs beside its weights: configs, tokenizer, chat template and its own code.
-COMPANION_SUFFIXES = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".spm", ".py")
+COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", *GENERATION_FILES)
 
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LAYERS = {"c_attn", "q_attn", "c_proj", "c_fc"}
@@ -38,7 +39,7 @@ class ModelFiles:
     def find(cls, source: str | Path) -> "ModelFiles":
         patterns = [
             *(name.replace(".", "*.") for name in SINGLE_FILES),
-            *(f"*{suffix}" for suffix in COMPANION_SUFFIXES),
+            *COMPANION_FILES,
         ]
         folder = local_folder(
             source, patterns, ignored=["onnx/*", "original/*", "coreml/*", "*checkpoint*/*"]

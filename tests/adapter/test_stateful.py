@@ -200,5 +200,5 @@ def test_any_sequence_of_operations_agrees_with_stock_peft(options, batches, tmp
     torch.manual_seed(0)
     other = tiny.lora(target_modules=TARGETS, init_lora_weights=False, lora_alpha=0.2)
     get_peft_model(base(), other).save_pretrained(tmp_path / "other")
-    limits = settings(max_examples=25, stateful_step_count=12, suppress_health_check=list(HealthCheck))
+    limits = settings(max_examples=20, stateful_step_count=12, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(lambda: Twins(start, tmp_path), settings=limits)

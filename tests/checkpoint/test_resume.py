@@ -9,7 +9,7 @@ import pytest
 import torch
 from accelerate import Accelerator
 from peft import get_peft_model
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import loraga
@@ -113,22 +113,22 @@ def fine_tuned():
 
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "message"),
     [
-        lambda: tiny.llama(seed=1),
-        fine_tuned,
-        lambda: tiny.llama(intermediate_size=80),
-        lambda: tiny.llama(num_hidden_layers=1),
-        lambda: tiny.llama(num_hidden_layers=3),
-        tiny.gpt2,
-        lambda: get_peft_model(tiny.llama(), tiny.lora(r=2)),
-        lambda: get_peft_model(tiny.llama(), tiny.lora(lora_alpha=3)),
-        tiny.initialised,
+        (lambda: tiny.llama(seed=1), "made for another base model"),
+        (fine_tuned, "made for another base model"),
+        (lambda: tiny.llama(intermediate_size=80), "does not fit model.layers.0.mlp.gate_proj"),
+        (lambda: tiny.llama(num_hidden_layers=1), r"does not fit this model: \S+layers.1.*no place"),
+        (lambda: tiny.llama(num_hidden_layers=3), "made for another base model"),
+        (tiny.gpt2, "PEFT cannot add this adapter"),
+        (lambda: get_peft_model(tiny.llama(), tiny.lora(r=2)), "another rank or alpha"),
+        (lambda: get_peft_model(tiny.llama(), tiny.lora(lora_alpha=3)), "another rank or alpha"),
+        (tiny.initialised, "already initialised"),
     ],
 )
-def test_another_model_is_refused(make, run, tmp_path):
+def test_another_model_is_refused(make, message, run, tmp_path):
     model = make()
-    with oracle.unchanged(model), pytest.raises(loraga.LoraGAError):
+    with oracle.unchanged(model), pytest.raises(loraga.LoraGAError, match=message):
         loraga.resume(model, tmp_path / "run")
 
 
@@ -219,5 +219,34 @@ def test_every_released_format_still_opens(folder, tmp_path):
         oracle.stock_load(fixture_base(), tmp_path),
     ):
         oracle.assert_close(each(torch.tensor(expected["input"])), torch.tensor(expected["output"]))
-    assert [layer.init for layer in loraga.report(model).layers] == ["lora-ga", "plain"]
+    assert [layer.init for layer in loraga.report(model).layers] == expected.get(
+        "inits", ["lora-ga", "plain"]
+    )
     assert sum(p.numel() for p in model.parameters() if p.requires_grad) == 2 * (12 + 10 + 10 + 3)
+    assert loraga.create_optimizer(model, 32)[0].defaults["lr"] > 0
+    assert f"format {folder.name.split('-')[1]}" in loraga.inspect(folder)
+    (base := tmp_path / "base").mkdir()
+    save_file(fixture_base().state_dict(), base / "model.safetensors")
+    merged = fixture_base()
+    merged.load_state_dict(load_file(loraga.merge(base, folder, tmp_path / "merged") / "model.safetensors"))
+    oracle.assert_close(merged(torch.tensor(expected["input"])), torch.tensor(expected["output"]))
+
+
+def test_a_format_1_checkpoint_loads_into_a_live_model_as_trainer_does_it():
+    folder = FIXTURES / "format-1"
+    model, expected = (
+        loraga.resume(fixture_base(), folder),
+        json.loads((folder / "expected.json").read_text()),
+    )
+    for parameter in model.parameters():
+        parameter.data *= 1 + parameter.requires_grad
+    model.load_adapter(folder, "default", is_trainable=True)
+    oracle.assert_close(model(torch.tensor(expected["input"])), torch.tensor(expected["output"]))
+
+
+def test_fields_from_a_later_release_are_tolerated(run, tmp_path):
+    record = json.loads((tmp_path / "run/loraga.json").read_text())
+    for part in (record, record["report"], record["report"]["layers"][0], record["report"]["memory"]["host"]):
+        part["new"] = 1
+    (tmp_path / "run/loraga.json").write_text(json.dumps(record))
+    assert loraga.report(loraga.resume(tiny.llama(), tmp_path / "run")) == loraga.report(run)

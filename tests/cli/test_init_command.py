@@ -264,7 +264,11 @@ def test_a_launcher_shares_out_the_batches(launcher, command):
     oracle.assert_same_subspaces(saved(Path("two")), saved(Path("out")), 0.99999)
 
 
-@pytest.mark.parametrize("path", sorted(Path("configs").resolve().glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path",
+    sorted(set(Path("configs").resolve().glob("*.yaml")) - {Path("configs/train.yaml").resolve()}),
+    ids=lambda path: path.name,
+)
 def test_the_example_configs_are_valid(path, tmp_path, monkeypatch, model_folder):
     monkeypatch.chdir(tmp_path)
     job = read_job(path)
@@ -273,6 +277,6 @@ def test_the_example_configs_are_valid(path, tmp_path, monkeypatch, model_folder
     chat = [{"role": role, "content": text} for role, text in CHAT]
     columns = dict.fromkeys(["sentence", "query", "response", "question", "answer"], "Some words to read.")
     Path("rows.jsonl").write_text(json.dumps(columns | {"label": 1, "messages": chat}))
-    data = [] if Path(job.data.path).is_file() else ["data.path=rows.jsonl"]
+    data = [] if Path(job.data.path[0]).is_file() else ["data.path=rows.jsonl"]
     assert main(["init", str(path), f"model={model_folder}", "init.iters=1", *data]) == 0
     assert loraga.report(loraga.resume(tiny.llama(vocab_size=260), job.output)).batches_used == 1

@@ -14,8 +14,8 @@ import loraga
 from tests import oracle, tiny
 from tests.distributed.checks import CASES, DATA, check_run, check_start, saved
 from tests.distributed.engines import Engine, fresh, save
-from tests.integrations.test_trainers import QUIET, ROWS
 from tests.ranks import run_ranks
+from tests.trainers import QUIET, ROWS
 
 pytestmark = pytest.mark.deepspeed
 
@@ -92,7 +92,7 @@ def test_directly(stage, run, tmp_path):
             check_run(tmp_path / str(number), Engine(None).steps_of(DATA))
 
 
-def through_trainer(stage, offset, folder, checkpoint):
+def through_trainer(stage, options, folder, checkpoint):
     import_deepspeed()
     os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
     settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
@@ -103,10 +103,9 @@ def through_trainer(stage, offset, folder, checkpoint):
     rank = dist.get_rank()
     vars(PartialState()).update(backend="gloo", num_processes=2, process_index=rank, local_process_index=rank)
     model = get_peft_model(LlamaForCausalLM.from_pretrained(folder / "base"), tiny.lora())
-    trainer = Trainer(
-        model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback(2, offset=offset)]
-    )
-    with nullcontext() if checkpoint else pytest.warns(UserWarning, match="The learning rate is 0.003"):
+    trainer = Trainer(model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback(2, **options)])
+    said = "only the whitened init applies" if "recipe" in options else "The learning rate is 0.003"
+    with nullcontext() if checkpoint else pytest.warns(UserWarning, match=said):
         trainer.train(resume_from_checkpoint=checkpoint)
     assert (
         trainer.model_wrapped.zero_optimization_stage() == stage and len(trainer.get_train_dataloader()) == 2
@@ -115,11 +114,22 @@ def through_trainer(stage, offset, folder, checkpoint):
     return tiny.logits(trainer.model_wrapped)
 
 
+def test_the_whitened_init_alone_applies(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    logits, _ = run_ranks(2, through_trainer, 3, {"recipe": "whitened"}, tmp_path, None)
+    assert (logits - tiny.logits(tiny.llama())).abs().max() > 0.01
+    oracle.assert_close(
+        tiny.logits(loraga.resume(tiny.llama(), tmp_path / "whole/final").eval()), logits, 1e-4
+    )
+
+
 @pytest.mark.parametrize(("stage", "offset"), [(2, "adapter"), (2, "weights"), (3, "adapter")])
 def test_through_trainer(stage, offset, tmp_path):
     tiny.llama().save_pretrained(tmp_path / "base")
-    whole, _ = run_ranks(2, through_trainer, stage, offset, tmp_path, None)
-    again, _ = run_ranks(2, through_trainer, stage, offset, tmp_path, str(tmp_path / "whole/checkpoint-2"))
+    whole, _ = run_ranks(2, through_trainer, stage, {"offset": offset}, tmp_path, None)
+    again, _ = run_ranks(
+        2, through_trainer, stage, {"offset": offset}, tmp_path, str(tmp_path / "whole/checkpoint-2")
+    )
     assert (whole - tiny.logits(tiny.llama())).abs().max() > 0.01
     oracle.assert_close(again, whole, 0 if offset == "adapter" else 1e-4)
     for folder in ("whole/final", "whole/checkpoint-4", "again/final"):

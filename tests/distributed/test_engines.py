@@ -9,8 +9,8 @@ import loraga
 from tests import oracle, tiny
 from tests.distributed.checks import CASES, DATA, check_run, check_start, saved
 from tests.distributed.engines import ENGINES, Engine, fresh, inner, save, shard
-from tests.integrations.test_trainers import trainer_for
 from tests.ranks import run_ranks
+from tests.trainers import trainer_for
 
 
 def live(name, folder):
@@ -27,15 +27,18 @@ def live(name, folder):
     from_one_process = loraga.resume(engine.build(folder / "base"), folder / "run")
     whitened = loraga.init(engine.build(folder / "base"), data, len(data), recipe="whitened")
     save(whitened, folder / "whitened start")
-    optimizer, schedule = loraga.create_optimizer(whitened, len(data))
-    save(tiny.train_with(whitened, data, optimizer, schedule), folder / "whitened")
+    optimizer, _ = loraga.create_optimizer(whitened, len(data))
+    save(
+        tiny.train_with(whitened, data, *loraga.create_optimizer(whitened, len(data), lr=5e-3)),
+        folder / "whitened",
+    )
     return results, tiny.logits(from_one_process), optimizer.defaults["lr"]
 
 
 def check_whitened(folder, steps, rate):
     """The ranks' step is one process's, and their statistics give about the rate that its own do."""
     alone = loraga.resume(tiny.llama(), folder / "whitened start")
-    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=rate))
+    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=5e-3))
     oracle.assert_close(
         tiny.logits(oracle.stock_load(tiny.llama(), folder / "whitened")), tiny.logits(alone), 1e-3
     )

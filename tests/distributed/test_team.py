@@ -1,5 +1,7 @@
 """Ranks that differ, ranks that fail, layouts that are refused, and what travels."""
 
+from datetime import timedelta
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -10,7 +12,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import loraga
 from benchmarks.traffic import counting_bytes
-from loraga.distributed.team import device_type
+from loraga.distributed.team import Team, device_type
 from tests import oracle, tiny
 from tests.distributed.checks import DATA, check_start
 from tests.distributed.engines import ENGINES, fresh, inner, shard
@@ -77,12 +79,18 @@ def one_fails(name, where):
         ("ddp", "loader", "the disk has gone"),
         ("ddp", "forward", "ZeroDivisionError"),
         ("fsdp2", "loader", "the disk has gone"),
-        ("fsdp2", "forward", "Error"),  # the other rank is inside FSDP's own collective, which fails
+        ("fsdp2", "forward", "ZeroDivisionError"),
     ],
 )
 def test_one_rank_fails_and_every_rank_ends_with_an_error(name, where, message):
-    for traceback in run_ranks(2, one_fails, name, where, may_fail=True, timeout=120):
-        assert message in traceback
+    endings = [
+        text.splitlines()[-1] for text in run_ranks(2, one_fails, name, where, may_fail=True, timeout=120)
+    ]
+    assert message in endings[1]
+    if (name, where) == ("fsdp2", "forward"):  # rank 0 is inside FSDP's own collective, which breaks
+        assert endings[0].startswith("RuntimeError") and "gloo" in endings[0]
+    else:
+        assert "Rank 1 failed, so every rank stops" in endings[0] and message in endings[0]
 
 
 def sharded_first(axis):
@@ -171,3 +179,23 @@ def test_only_thin_factors_travel_and_only_once():
 )
 def test_collectives_use_the_backend_s_device(backends, device):
     assert device_type(backends) == device
+
+
+def unequal_batches():
+    rows = [tiny.batches(1, seed, rows=1, length=length)[0] for seed, length in enumerate([40, 5, 3, 30])]
+    data = rows[2 * dist.get_rank() :][:2] if dist.is_initialized() else rows
+    return oracle.saved_tensors(tiny.initialised(data=data, estimator="exact"))
+
+
+def test_tokens_count_alike_across_ranks():
+    first, _ = run_ranks(2, unequal_batches)
+    oracle.assert_same_subspaces(first, unequal_batches(), 0.9999)
+
+
+def our_timeout():
+    group = dist.new_group(timeout=timedelta(seconds=77))
+    return Team.join(group, None).group._get_backend(torch.device("cpu")).options._timeout
+
+
+def test_our_own_group_keeps_the_user_s_timeout():
+    assert run_ranks(2, our_timeout) == [timedelta(seconds=77)] * 2

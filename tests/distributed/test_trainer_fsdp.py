@@ -12,8 +12,8 @@ from transformers import LlamaForCausalLM, Trainer, TrainingArguments
 
 import loraga
 from tests import oracle, tiny
-from tests.integrations.test_trainers import QUIET, ROWS
 from tests.ranks import run_ranks
+from tests.trainers import QUIET, ROWS
 
 
 def under_fsdp(folder, out, options, config, checkpoint):

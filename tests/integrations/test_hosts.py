@@ -6,7 +6,7 @@ from transformers import LlamaForCausalLM
 
 import loraga
 from tests import oracle, tiny
-from tests.integrations.test_trainers import trainer_for
+from tests.trainers import trainer_for
 
 pytestmark = pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
 def trained(model, batches, recipe):
     assert loraga.init(model, batches, 4, recipe=recipe) is model
     oracle.assert_close(tiny.logits(model), tiny.logits(tiny.llama()))
-    tiny.train_with(model, batches, *loraga.create_optimizer(model, 4))
+    tiny.train_with(model, batches, *loraga.create_optimizer(model, 4, lr=3e-3))
     assert (tiny.logits(model) - tiny.logits(tiny.llama())).abs().max() > 0.01
     assert {layer.init for layer in loraga.report(model).layers} == {recipe}
     return model

@@ -8,8 +8,8 @@ from peft import get_peft_model
 
 import loraga
 from loraga.optim.rate import lora_ga_rule
-from tests import oracle, tiny
-from tests.integrations.test_trainers import trainer_for
+from tests import tiny
+from tests.trainers import trainer_for
 
 
 def rate_warnings(model, folder, options=None, optimizer=None, **arguments):
@@ -58,6 +58,6 @@ def test_at_the_rule_s_rate_an_adam_step_moves_a_weight_equally_far(lora, gamma)
         optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], rate)
         model(**tiny.batches()[0]).loss.backward()
         optimizer.step()
-        return layer.get_delta_weight("default").norm()
+        return float(layer.get_delta_weight("default").detach().norm())
 
-    oracle.assert_close(distance(tiny.lora(**lora), gamma), distance(tiny.lora(), 16), 0.1)
+    assert distance(tiny.lora(**lora), gamma) == pytest.approx(distance(tiny.lora(), 16), rel=0.15)

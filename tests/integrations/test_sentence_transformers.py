@@ -14,7 +14,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 import loraga
 from loraga.jobs.demo_data import delivery_notes
 from tests import oracle, tiny
-from tests.integrations.test_trainers import QUIET
+from tests.trainers import QUIET
 
 NOTES = delivery_notes(160)
 TEXTS = [row["note"] for row in NOTES[:4]]
@@ -34,7 +34,7 @@ def embedded(model, texts=TEXTS):
     return model.encode(texts, convert_to_tensor=True, normalize_embeddings=True)
 
 
-def trainer_for(base, folder, recipe, rows=NOTES[:16], size=4):
+def trainer_for(base, folder, recipe, rows=NOTES[:16], size=4, lr=3e-3):
     model = SentenceTransformer(base)
     model.add_adapter(tiny.lora(target_modules=["query", "value", "intermediate.dense"]))
     arguments = SentenceTransformerTrainingArguments(
@@ -42,7 +42,7 @@ def trainer_for(base, folder, recipe, rows=NOTES[:16], size=4):
     )
     options = {
         "loss": MultipleNegativesRankingLoss(model),
-        "callbacks": [loraga.LoraGACallback(2, recipe=recipe, lr="auto")],
+        "callbacks": [loraga.LoraGACallback(2, recipe=recipe, lr=lr)],
     }
     return SentenceTransformerTrainer(model, arguments, Dataset.from_list(rows), **options)
 
@@ -70,7 +70,7 @@ def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):
         return MultipleNegativesRankingLoss(model)([dict(side) for side in pair], None)
 
     assert loraga.init(model, data, 1, loss_fn=loss_fn, recipe="whitened") is model
-    tiny.train_with(model, data * 2, *loraga.create_optimizer(model, 2), loss_fn=loss_fn).save(
+    tiny.train_with(model, data * 2, *loraga.create_optimizer(model, 2, lr=3e-3), loss_fn=loss_fn).save(
         str(tmp_path / "run")
     )
     assert (embedded(model) - embedded(SentenceTransformer(base))).abs().max() > 1e-3
@@ -79,7 +79,9 @@ def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):
 
 @pytest.mark.slow
 def test_a_real_model_learns_to_match_notes_with_their_records(tmp_path):
-    trainer = trainer_for("sentence-transformers/all-MiniLM-L6-v2", tmp_path, "whitened", NOTES[:96], 16)
+    trainer = trainer_for(
+        "sentence-transformers/all-MiniLM-L6-v2", tmp_path, "whitened", NOTES[:96], 16, "auto"
+    )
 
     def held_out_loss():
         notes, records = (

@@ -6,21 +6,13 @@ import pytest
 import torch
 from datasets import Dataset
 from peft import get_peft_model
-from transformers import BitsAndBytesConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import BitsAndBytesConfig, LlamaForCausalLM
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 import loraga
 from tests import oracle, tiny
 from tests.ranks import run_ranks
-
-ROWS = [{key: value[0] for key, value in batch.items()} for batch in tiny.batches(8, rows=1)]
-QUIET = {"use_cpu": True, "report_to": "none", "disable_tqdm": True, "logging_steps": 1, "bf16": False}
-
-
-def trainer_for(model, folder, callbacks=None, **changes):
-    settings = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 3e-3}
-    arguments = TrainingArguments(folder, **QUIET | settings | changes)
-    return Trainer(model, arguments, train_dataset=ROWS, eval_dataset=ROWS, callbacks=callbacks)
+from tests.trainers import QUIET, trainer_for
 
 
 def by_route(route, offset, folder, data_seed=0):

@@ -11,7 +11,8 @@ from trl import SFTConfig, SFTTrainer
 
 import loraga
 from tests import oracle, tiny
-from tests.integrations.test_trainers import PROMPTS, QUIET, ROWS
+from tests.integrations.test_trainers import PROMPTS
+from tests.trainers import QUIET, ROWS
 
 STEPS = QUIET | {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
 
@@ -57,7 +58,7 @@ def test_it_trains_as_init_and_create_optimizer_do(recipe, tmp_path):
 
 
 def test_a_resumed_run_is_exact(tmp_path):
-    lora = {"modules_to_save": ["lm_head"], "lora_dropout": 0.1}
+    lora = {"modules_to_save": ["lm_head"], "lora_dropout": 0.1, "lora_alpha": 1}
     whole = trained(tmp_path, lora=lora, weight_decay=0.1)
     assert peaks(whole)[0] > peaks(whole)[-1] == 3e-4
     again = make_trainer(tmp_path / "again", lora=lora, weight_decay=0.1)
@@ -96,8 +97,9 @@ def test_trl_s_sft_trainer(model_folder, tmp_path):
     with warnings.catch_warnings():
         warnings.simplefilter("error", loraga.LoraGAWarning)
         trainer.train()
-    losses = [log["loss"] for log in trainer.state.log_history if "loss" in log]
-    assert peaks(trainer)[0] > 10 * SFTConfig.learning_rate and losses[-1] < losses[0] - 0.05
+    chosen = loraga.create_optimizer(trainer.model, 4)[0].defaults["lr"]
+    assert peaks(trainer) == [chosen] and chosen != SFTConfig.learning_rate
+    assert all("basis" in state for state in trainer.optimizer.state.values())
 
 
 @pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loraga.maths.estimators import Exact, Streaming
+from loraga.maths.estimators import Exact, RoughStreaming, Streaming
 from loraga.maths.lowrank import basis_of, svd_of_product
 from loraga.maths.sketches import random_basis, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
@@ -100,3 +100,14 @@ def test_streaming_is_as_accurate_at_any_scale(scale):
     terms = decaying_terms(0, 80, 60, count=10, rows=30)
     u, _, v = spectrum(summed(Streaming, [Rows(term.x, term.dy * scale) for term in terms]))
     assert oracle.capture(true_sum(terms), v[:, :4].T.double(), u[:, 4:8].double()) >= 0.9999
+
+
+@pytest.mark.parametrize("cls", [Streaming, RoughStreaming])
+def test_later_terms_are_followed_without_a_second_iteration(cls):
+    """The early terms are zero, so the whole sum comes by way of the stacked algebra."""
+    terms = decaying_terms(0, 90, 70, count=30, rows=20)
+    zeros = [Rows(term.x, 0 * term.dy) for term in terms[:8]]
+    least = torch.linalg.svdvals(true_sum(terms))[32:].norm()  # what the best state of this width misses
+    for dtype, rounding in ((torch.float32, 0), (torch.bfloat16, 0.02 * true_sum(terms).norm())):
+        found = dense(summed(cls, [Rows(term.x.to(dtype), term.dy.to(dtype)) for term in zeros + terms]))
+        assert (found - true_sum(terms)).norm() < 3 * least + rounding

@@ -29,3 +29,31 @@ def test_a_frozen_half_is_told_from_half_of_a_trained_lora(seed, rank):
     assert Layout().is_frozen_half(a0.bfloat16(), b0.bfloat16())
     assert not Layout().is_frozen_half(a, b)
     assert not Layout().is_frozen_half(a0, 0 * b0)
+
+
+@given(st.integers(0, 2**31), layouts)
+def test_either_form_gives_its_halves_back(seed, layout):
+    torch.manual_seed(seed)
+    a0, b0 = (torch.linalg.qr(torch.randn(layout.blocks, d, 3)).Q for d in (9, 8))
+    frozen = {"A": layout.pack("A", a0.mT, (0, 9)), "B": layout.pack("B", b0, (8 * layout.groups, 0))}
+    halves = {side: (half + torch.randn_like(half), half) for side, half in frozen.items()}
+    for join, unrounded, error in (
+        (layout.exact_form, {}, 0),
+        (layout.difference_form, {}, 1e-6),
+        (layout.difference_form, {"A": halves["A"][0], "B": frozen["B"]}, 0),
+        (layout.difference_form, frozen | {"B": halves["B"][0]}, 1e-6),  # not what it was made from
+    ):
+        found = layout.halves_of({side: join(side, *pair) for side, pair in halves.items()}, unrounded)
+        torch.testing.assert_close(found, halves, atol=error, rtol=0)
+    assert (
+        layout.halves_of({side: layout.exact_form(side, t, t) for side, (t, _) in halves.items()}, {}) is None
+    )
+
+
+@given(layouts)
+def test_stacked_rows_are_each_block_s_own(layout):
+    for side, shape in (("A", (layout.blocks * 2, 3, 2)), ("B", (layout.groups * 5, layout.experts * 2, 1))):
+        stack = torch.randn(3, *shape)
+        rows, blocks = layout.as_rows(side, stack), torch.cat([layout.unpack(side, each) for each in stack])
+        assert torch.equal(rows, blocks if side == "A" else blocks.mT)
+        assert torch.equal(layout.from_rows(side, rows, shape), stack)

@@ -8,6 +8,8 @@ from torchao.quantization import Int8WeightOnlyConfig
 from transformers import BitsAndBytesConfig, LlamaForCausalLM, TorchAoConfig
 
 import loraga
+from loraga.model.kinds import find_targets
+from loraga.model.weights import sample_target
 from tests import oracle, tiny
 
 CONFIGS = {
@@ -101,6 +103,17 @@ def test_a_full_precision_run_resumes_on_the_quantised_model(kind, base_folder, 
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
+def test_the_whitened_recipe(kind, base_folder, batches, tmp_path):
+    model = tiny.initialised(load(base_folder, kind), recipe="whitened")
+    before = tiny.default_loss(model, batches[0])
+    tiny.train_with(model, batches, *loraga.create_optimizer(model, 4, lr=1e-2)).train().save_pretrained(
+        tmp_path
+    )
+    assert tiny.default_loss(model, batches[0]) < before - 0.05
+    oracle.assert_close(tiny.logits(loraga.resume(load(base_folder, kind), tmp_path)), tiny.logits(model))
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
 def test_weights_mode_is_refused(kind, base_folder):
     with pytest.raises(loraga.LoraGAError, match='quantised.*offset="adapter"'):
         tiny.initialised(load(base_folder, kind), offset="weights")
@@ -124,3 +137,44 @@ def test_the_hook_and_dora_keep_the_quantised_layers(base_folder, batches):
     oracle.assert_same_tensors(
         model, tiny.initialised(load(base_folder, "nf4"), config=tiny.lora(use_dora=True)), 1e-6
     )
+
+
+def test_fp16_compute_under_fp32_outputs_gets_a_loss_scale(base_folder, batches):
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float16)
+
+    def start(factor):
+        base = LlamaForCausalLM.from_pretrained(base_folder, quantization_config=config, device_map="cpu")
+        return tiny.initialised(base.train(), loss_fn=lambda model, batch: factor * model(**batch).loss)
+
+    oracle.assert_same_subspaces(start(1e-5), start(1), 0.99)
+
+
+def test_a_layer_with_packed_weights_is_probed_in_the_dtype_of_its_scales():
+    """As GPTQ's and AWQ's kernels need."""
+
+    class Packed(torch.nn.Linear):
+        def forward(self, x):
+            return x @ self.qweight.to(self.scales) * self.scales
+
+    layer = Packed(16, 16, bias=False)
+    model = get_peft_model(torch.nn.Sequential(layer), tiny.lora(target_modules=["0"]))
+    del layer.weight
+    layer.qweight, layer.scales = torch.arange(256).view(16, 16).char(), torch.full((16,), 0.5).half()
+    (target,) = find_targets(model.get_base_model(), "default")
+    assert sample_target(target).values == (0.5 * layer.qweight[8]).tolist()
+
+
+def test_prepare_on_fp8_weights_keeps_the_factors_in_fp32(batches):
+    class Upcasting(torch.nn.Linear):
+        def forward(self, x):
+            return torch.nn.functional.linear(x, self.weight.to(x.dtype))
+
+    def make():
+        base = tiny.llama().requires_grad_(False)
+        for block in base.model.layers:
+            block.mlp.up_proj.__class__ = Upcasting
+            block.mlp.up_proj.weight.data = block.mlp.up_proj.weight.data.to(torch.float8_e4m3fn)
+        return base
+
+    prepared = get_peft_model(make(), loraga.prepare(make(), batches, 4, lora_config=tiny.lora()))
+    oracle.assert_same_tensors(prepared, tiny.initialised(make()))

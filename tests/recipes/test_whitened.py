@@ -146,6 +146,8 @@ def test_the_hook_builds_what_init_does(batches, tmp_path):
     base = tiny.llama()
     models = get_peft_model(base, config), tiny.initialised(**WHITENED)
     oracle.assert_same_tensors(*(tiny.train_with(m, batches, *loraga.create_optimizer(m, 4)) for m in models))
+    with pytest.raises(loraga.LoraGAError, match="already has one"):
+        get_peft_model(base, config)
 
 
 def test_what_belongs_to_another_recipe_is_refused(batches, tmp_path):

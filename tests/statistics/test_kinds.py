@@ -56,6 +56,21 @@ def test_a_grouped_convolution_trains_and_is_not_merged(tmp_path):
     assert [layer.init for layer in loraga.report(model).layers] == ["lora-ga"] * 2
 
 
+def test_a_grouped_convolution_s_factors_capture_autograd_s_gradient():
+    """PEFT's adapter lets each group read every input channel, so the oracle is the same layer, ungrouped."""
+    make = seeded(lambda: nn.Sequential(nn.Conv2d(8, 24, 3, groups=2)))
+    data, grouped, whole = inputs(3, 8, 7, 7), make()[0], nn.Sequential(nn.Conv2d(8, 24, 3))
+    whole[0].bias.data = grouped.bias.data
+    whole[0].weight.data = torch.block_diag(*grouped.weight.data.flatten(1).chunk(2)).view(24, 8, 3, 3)
+    gradient = oracle.gradients(whole, ["0"], data, squared_error)["0"]
+    model = tiny.initialised(make(), data, tiny.lora(target_modules=["0"]), loss_fn=squared_error)
+    a, b = (model.get_parameter(f"base_model.model.0.lora_{side}.default.weight").detach() for side in "AB")
+    for part, rows, columns in zip(
+        gradient.chunk(2), a.flatten(1).chunk(2), b.flatten(1).chunk(2), strict=True
+    ):
+        assert oracle.capture(part, rows.double(), columns.double()) > 0.999
+
+
 @pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head", "q_proj"]])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")

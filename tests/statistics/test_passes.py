@@ -3,12 +3,15 @@
 import itertools
 import time
 import weakref
+from collections import Counter
 
 import pytest
 import torch
 from accelerate import Accelerator
 from peft import get_peft_model
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import DataLoader
 from transformers import BatchEncoding
 
@@ -153,3 +156,51 @@ def test_a_loss_fn_may_take_the_batch_apart(batches):
 
     popped = tiny.initialised(tiny.llama().half(), batches, loss_fn=loss_fn)  # fp16 runs a batch twice
     oracle.assert_same_tensors(popped, tiny.initialised(tiny.llama().half(), batches))
+
+
+@pytest.mark.parametrize("make", [tiny.llama, tiny.gpt2, tiny.t5])
+def test_the_same_rows_give_the_same_factors_however_they_are_batched(make):
+    rows = [tiny.batches(1, seed, rows=1, length=length)[0] for seed, length in enumerate([40, 2, 3, 30])]
+    rows = [row | {"attention_mask": torch.ones_like(row["labels"])} for row in rows]
+    fills = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    together = {key: pad_sequence([row[key][0] for row in rows], True, fill) for key, fill in fills.items()}
+    models = (tiny.initialised(make(), data, estimator="exact") for data in (rows, [together]))
+    oracle.assert_same_subspaces(*models, 0.9999)
+
+
+def test_blocks_that_are_compiled_in_place_are_not_compiled_during_the_init():
+    graphs, base = [], tiny.llama()
+    for block in base.model.layers:
+        block.compile(backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    oracle.assert_same_tensors(tiny.initialised(base), tiny.initialised())
+    assert graphs == []
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls[func.overloadpacket.__name__] += 1
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_later_batch_s_factorisations_and_reads_do_not_grow_with_the_blocks(recipe):
+    def calls(blocks):
+        watcher, data = Watching(), tiny.batches(10)
+
+        def loader():
+            yield from data[:8]
+            watcher.calls.clear()
+            yield data[8]
+            found.update(watcher.calls)
+
+        found = {}
+        with watcher, pytest.warns(loraga.LoraGAWarning, match="ended after 9"):
+            loraga.init(tiny.llama(num_hidden_layers=blocks), loader(), 10, recipe=recipe)
+        return [found.get(name, 0) for name in ("linalg_cholesky_ex", "linalg_qr", "_local_scalar_dense")]
+
+    few = calls(1)
+    assert calls(3) == few and few[0] > 0

@@ -1,0 +1,96 @@
+"""What an accelerator would feel of one batch, counted on the meta device at real models' full shapes."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from peft import get_peft_model
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from transformers import AutoModelForCausalLM, Qwen2Config
+
+from benchmarks.workloads import Workload, llama_7b
+from loraga.distributed.team import Team
+from loraga.model.subject import open_subject
+from loraga.model.topology import Topology
+from loraga.settings import Settings
+from loraga.statistics.sums import Sums
+from loraga.statistics.taps import Taps
+
+QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "num_key_value_heads": 2}
+MODELS = {
+    "Llama-2-7B": llama_7b(32, 32000),
+    "Qwen2.5-0.5B": Qwen2Config(**QWEN, num_hidden_layers=24, vocab_size=151936, tie_word_embeddings=True),
+}
+ROWS, TOKENS = 4, 1024
+_FACTORISATIONS = ("cholesky", "linalg_qr", "svd", "eigh")
+_WAITS = ("_local_scalar_dense", "nonzero", "_linalg_check_errors")
+
+
+class Counting(TorchDispatchMode):
+    """A view launches nothing, but the host still pays for the call, so it is counted."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.counts: Counter[str] = Counter()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        self.counts["calls"] += 1
+        self.counts["factorisations"] += any(name in func.__name__ for name in _FACTORISATIONS)
+        self.counts["waits"] += any(name in func.__name__ for name in _WAITS)
+        if not func.is_view:
+            self.counts["bytes"] += sum(t.nbytes for t in tree_leaves((args, result)) if torch.is_tensor(t))
+        return result
+
+
+def counted(work: Callable[[], Any]) -> Counter[str]:
+    with Counting() as mode:
+        work()
+    return mode.counts
+
+
+def count_all(config: Any) -> dict[str, Counter[str]]:
+    with torch.device("meta"):
+        model = get_peft_model(
+            AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), Workload().lora()
+        )
+        ids, mask = torch.zeros(ROWS, TOKENS, dtype=torch.long), torch.zeros(ROWS, 1, TOKENS, TOKENS)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], foreach=True)
+
+    def one_pass() -> None:
+        model(input_ids=ids, labels=ids, attention_mask=mask.bfloat16(), use_cache=False).loss.backward()
+
+    def step() -> None:
+        one_pass()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    counts, subject = {"LoRA step": counted(step)}, open_subject(model, None, None)
+    for recipe in ("lora-ga", "whitened"):
+        sums = Sums(subject.targets, Settings(recipe=recipe), Topology(model, subject.targets, Team()))
+        taps = Taps(subject, lambda target, x, dy, sums=sums: sums.add(target, x, dy, 1))
+        with taps.attached():
+            taps.freeze()
+            for label in ("first batches", "later batches"):
+                counts[f"{recipe}, {label}"] = counted(lambda sums=sums: (one_pass(), sums.settle()))
+                for matrix in sums.matrices:
+                    for sketch in matrix.sketches.values():
+                        sketch.terms = 64
+    return counts
+
+
+if __name__ == "__main__":
+    for name, config in MODELS.items():
+        counts = count_all(config)
+        for label, found in counts.items():
+            calls, moved = (found[key] / counts["LoRA step"][key] for key in ("calls", "bytes"))
+            cells = (
+                f"{found['calls']} ({calls:.2f}×)",
+                found["factorisations"],
+                found["waits"],
+                f"{moved:.2f}×",
+            )
+            print("", name, label, *cells, "", sep=" | ", flush=True)
