@@ -5,6 +5,7 @@ import site
 import subprocess
 import sys
 import venv
+import zipfile
 from pathlib import Path
 
 import nbclient
@@ -39,6 +40,12 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # the wheel is built from the sdist
         (package,) = tmp_path.glob("dist/*.whl")
+        run(sys.executable, "-m", "twine", "check", "--strict", *tmp_path.glob("dist/*"))
+        with zipfile.ZipFile(package) as wheel:
+            (metadata,) = (
+                wheel.read(name).decode() for name in wheel.namelist() if name.endswith("METADATA")
+            )
+        assert "loraga train" in metadata and "](docs/" not in metadata
     venv.create(tmp_path / "env", with_pip=True)
     run("env/bin/pip", "install", "--no-deps", package)
     # Borrow the dependencies, so as not to install torch again. The editable install does not come along.

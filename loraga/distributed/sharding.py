@@ -36,7 +36,7 @@ def full_shape(parameter: Tensor) -> tuple[int, ...]:
 
 def compute_device(parameter: Tensor) -> torch.device:
     """Where a parameter is while it is used. FSDP may keep the shards themselves on the host."""
-    if isinstance(parameter, DTensor) and parameter.device.type != parameter.device_mesh.device_type:
+    if isinstance(parameter, DTensor) and parameter.is_cpu and parameter.device_mesh.device_type != "cpu":
         return torch.empty(0, device=parameter.device_mesh.device_type).device  # with the current index
     return parameter.device
 

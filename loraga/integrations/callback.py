@@ -29,6 +29,7 @@ from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, has_adapter, open_subject
 from loraga.optim.create import check_has_whitening
 from loraga.planning import preflight
+from loraga.recipes import RECIPES
 from loraga.settings import Settings
 from loraga.statistics.batches import IGNORED_LABEL, LossFn, TokenMean
 
@@ -61,7 +62,7 @@ class LoraGACallback(TrainerCallback):
             raise LoraGAError(f'lr must be a number, 0 or more, or "auto", not {lr!r}.')
         self._lr, self._loss_fn, self._adapter_name, self._group = lr, loss_fn, adapter_name, group
         self._names_recipe = "recipe" in options
-        self._was_given_optimizer = False
+        self._trainer_makes_optimizer = False
 
     def on_init_end(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         # Trainer loads a checkpoint before any other event, so the model must be ready for one by now.
@@ -72,7 +73,9 @@ class LoraGACallback(TrainerCallback):
                 if args.fsdp:  # with cpu_ram_efficient_loading, only rank 0 has the weights yet
                     record = preflight.blank_record(subject, self._settings)
                 else:
-                    preflight.check_fresh(subject)
+                    # ms-swift loads a checkpoint's adapter itself, before there is a trainer.
+                    if not args.resume_from_checkpoint or RECIPES[self._settings.recipe].has_offset:
+                        preflight.check_fresh(subject)
                     preflight.check_offset(subject, self._settings)
                     record = preflight.new_record(subject, self._settings, Team())
                 install.attach(subject, record, undo)
@@ -82,20 +85,25 @@ class LoraGACallback(TrainerCallback):
         if not engine:  # an engine keeps fp32 copies of its own
             for target in subject.targets:  # TRL casts a quantised model's adapter to bf16
                 (layers.widen_to_fp32 if split else start.widen_to_fp32)(target)
-        trainer = _calling_trainer()
-        self._was_given_optimizer = trainer.optimizer is not None
-        if not split:
-            trainer_optimizer.offer_optimizer(trainer, subject)
+        if (trainer := calling_instance(Trainer)) is not None:
+            self._trainer_makes_optimizer = trainer.optimizer is None
+            if not split:
+                trainer_optimizer.offer_optimizer(trainer, subject.adapter)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
-        subject, trainer = self._open(model), _calling_trainer()
+        subject, trainer = self._open(model), calling_instance(Trainer)
         if state.global_step > 0:
             self._continue(subject, state.global_step)
         elif not install.is_initialised(subject):
             self._initialise(trainer, model)
-        self._set_up_optimizer(trainer, subject)
+        if trainer is not None:
+            self._set_up_optimizer(trainer, subject)
 
     def _initialise(self, trainer: Any, model: Any) -> None:
+        if trainer is None:
+            raise LoraGAError(
+                "LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init."
+            )
         _check_batches_are_whole(trainer)
         stream = replaying(trainer.train_dataset, trainer.args.dataloader_num_workers)
         with _outside_training(trainer), stream:
@@ -137,7 +145,7 @@ class LoraGACallback(TrainerCallback):
             not subject.config.record.split,
             trainer.state.global_step == 0,
         )
-        ours = not self._was_given_optimizer  # one that was handed over has its own rate and betas
+        ours = self._trainer_makes_optimizer  # one that was handed over has its own rate and betas
         if whitened and at_start:
             check_has_whitening(subject)
             trainer_optimizer.warn_if_only_the_init_applies(trainer)
@@ -164,12 +172,6 @@ class LoraGACallback(TrainerCallback):
                 "peft_config to a TRL trainer."
             )
         return open_subject(model, None, self._adapter_name)
-
-
-def _calling_trainer() -> Any:
-    if (trainer := calling_instance(Trainer)) is None:
-        raise LoraGAError("LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init.")
-    return trainer
 
 
 def _check_batches_are_whole(trainer: Any) -> None:

@@ -8,8 +8,6 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from loraga.errors import LoraGAError
-
 
 @contextmanager
 def replaying(dataset: Any, workers: int) -> Iterator[None]:
@@ -18,8 +16,7 @@ def replaying(dataset: Any, workers: int) -> Iterator[None]:
 
     The loaders already hold this object, and `iter` looks at its class, so it gets a subclass for a while.
     """
-    # Workers read copies. A data set of the `datasets` library starts again, and reshuffles by epoch.
-    if not isinstance(dataset, IterableDataset) or workers or hasattr(dataset, "set_epoch"):
+    if not isinstance(dataset, IterableDataset) or workers:  # workers read copies
         yield
         return
     original: Any = type(dataset)
@@ -27,10 +24,9 @@ def replaying(dataset: Any, workers: int) -> Iterator[None]:
     streams: list[Iterator[Any]] = []
 
     def record(self: Any) -> Iterator[Any]:
-        if streams:
-            raise LoraGAError(
-                "The training stream was opened twice during the init, so it cannot be replayed."
-            )
+        if streams:  # one that is opened twice can start again
+            yield from original.__iter__(self)
+            return
         streams.append(original.__iter__(self))
         for row in streams[0]:
             rows.append(row)

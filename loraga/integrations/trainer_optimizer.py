@@ -1,5 +1,6 @@
 """The optimizer's half of a recipe, inside a Trainer. Whatever the user has set there wins."""
 
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from statistics import median
@@ -9,7 +10,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.errors import warn
 from loraga.maths.halves import SIDES
-from loraga.model.subject import Subject
+from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
 from loraga.optim.create import coordinates, parameter_groups
@@ -24,7 +25,7 @@ def is_default(args: Any, *names: str) -> bool:
     return all(getattr(args, name, None) == defaults.get(name) for name in names)
 
 
-def offer_optimizer(trainer: Any, subject: Subject) -> None:
+def offer_optimizer(trainer: Any, adapter: str) -> None:
     """Before training starts: a checkpoint's state is loaded into it ahead of any later event."""
     args = trainer.args
     chosen = trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim not in _PLAIN_ADAMW
@@ -36,20 +37,24 @@ def offer_optimizer(trainer: Any, subject: Subject) -> None:
         "eps": args.adam_epsilon,
     }
     options |= {"max_grad_norm": args.max_grad_norm}
-    trainer.optimizer_cls_and_kwargs = _AdamForTrainer, options | {"subject": subject}
+    # Looked up late, since `model_init` makes the model anew.
+    options |= {"subject": lambda: open_subject(trainer.model, None, adapter)}
+    trainer.optimizer_cls_and_kwargs = _AdamForTrainer, options
 
 
 class _AdamForTrainer(WhitenedAdam):
-    def __init__(self, trainer_groups: list[dict[str, Any]], subject: Subject, **options: Any) -> None:
+    def __init__(
+        self, trainer_groups: list[dict[str, Any]], subject: Callable[[], Subject], **options: Any
+    ) -> None:
         """Trainer's groups say what decays. They are split further, since only the factors get our rate."""
-        factors = set(parameter_groups(subject)[0]["params"])
+        factors = set(parameter_groups(subject())[0]["params"])
         groups = [
             group | {"params": members}
             for are_factors in (True, False)
             for group in trainer_groups
             if (members := [p for p in group["params"] if (p in factors) == are_factors])
         ]
-        super().__init__(groups, coordinates=partial(coordinates, subject), **options)
+        super().__init__(groups, coordinates=lambda: coordinates(subject()), **options)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -61,8 +66,9 @@ def warn_if_only_the_init_applies(trainer: Any) -> None:
         warn(HIDDEN_FACTORS)
     elif not isinstance(optimizer := unwrapped(trainer.optimizer), WhitenedAdam):
         warn(
-            f"The trainer has an optimizer of your choice, {type(optimizer).__name__}, so only the whitened "
-            "init applies. For the whole recipe leave `optim` and `optimizers` at their defaults."
+            f"The trainer's optimizer is {type(optimizer).__name__}, so only the whitened "
+            "init applies. For the whole recipe leave `optim` and `optimizers` at their defaults, and give "
+            "the callback to the trainer's constructor."
         )
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import basis_of, in_double, orthonormal, orthonormaliser, without_the_shift
+from loraga.maths.lowrank import basis_of, in_double, orthonormal, shifted_inverse
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Samples, Term
 
@@ -59,11 +59,9 @@ class Covariance(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
-        triangle = orthonormaliser(core, max(self.unsettled, CORE_ROUNDING))
-        root = times_v @ triangle
-        v = basis_of(root, random_basis(*root.shape[-2:], self.seed, root.device))
-        in_basis = v.mT @ root
-        return [v, in_basis @ without_the_shift(core, triangle) @ in_basis.mT, trace]
+        v = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
+        in_basis = v.mT @ times_v
+        return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         """Under tensor parallelism no rank sees how its features vary with another's. That part is zero."""

@@ -6,15 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import (
-    Spectrum,
-    basis_of,
-    in_double,
-    orthonormaliser,
-    svd,
-    svd_of_product,
-    without_the_shift,
-)
+from loraga.maths.lowrank import Spectrum, basis_of, in_double, shifted_inverse, svd, svd_of_product
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
 
@@ -79,11 +71,8 @@ class Streaming(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         y, z = stacks
-        gram = y.mT @ y
-        to_orthonormal = orthonormaliser(gram, self.unsettled)
-        z = z @ to_orthonormal
         v = basis_of(z, self._random(z))
-        return [y @ (to_orthonormal @ without_the_shift(gram, to_orthonormal) @ (z.mT @ v)), v]
+        return [y @ (shifted_inverse(y.mT @ y, self.unsettled) @ (z.mT @ v)), v]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         settle([self])
@@ -111,7 +100,8 @@ class Streaming(Sketch):
         q = self._basis(y)
         z = torch.addmm(term.transposed_times(q).to(y.dtype), v, left.T @ q)
         better = self._basis(z)
-        return self._basis(torch.addmm(term.times(better).to(y.dtype), left, v.T @ better))
+        y = torch.addmm(term.times(better).to(y.dtype), left, v.T @ better)
+        return self._basis(self._basis(y))  # the second brings any short columns up to length
 
     def _basis(self, columns: Tensor) -> Tensor:
         return basis_of(in_double(columns), self._random(columns)).to(columns)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # For `basis_of`, in fp64: above the Gram matrix's rounding, and far below fp32's.
-BASIS_SHIFT = 1e-12
+BASIS_SHIFT = 1e-13
 BASIS_NUDGE = 2e-8
 
 
@@ -43,21 +43,20 @@ def orthonormaliser(gram: Tensor, shift: float) -> Tensor:
     return scale[..., :, None] * torch.linalg.solve_triangular(triangle, identity, upper=True)
 
 
-def without_the_shift(gram: Tensor, triangle: Tensor) -> Tensor:
-    """A correction to put between `triangle` and its transpose, where their product stands for the Gram
-    matrix's inverse. A running sum would otherwise compound the shift's bias from batch to batch."""
-    identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
-    return 2 * identity - triangle.mT @ gram @ triangle
+def shifted_inverse(gram: Tensor, shift: float) -> Tensor:
+    """Of a Gram matrix, but for the directions below `shift`. One Newton step takes the shift's bias out of
+    the others, since a running sum would compound it from batch to batch."""
+    triangle = orthonormaliser(gram, shift)
+    inverse = triangle @ triangle.mT
+    return 2 * inverse - triangle @ (triangle.mT @ gram @ triangle) @ triangle.mT
 
 
 def basis_of(columns: Tensor, random: Tensor) -> Tensor:
-    """An orthonormal basis for fp64 columns. Where they are dependent, `random` fills it up, so that a
-    subspace iteration can still find new directions."""
-    unit = columns * _inverse_lengths(torch.linalg.vector_norm(columns, dim=-2, keepdim=True).square())
-    basis = unit.add_(random.to(unit.device), alpha=BASIS_NUDGE)
-    for _ in range(2):
-        basis = basis @ orthonormaliser(basis.mT @ basis, BASIS_SHIFT)
-    return basis
+    """An orthonormal basis for fp64 columns. Where they are dependent it is filled up with short columns
+    from `random`, so that a subspace iteration can still find new directions."""
+    lengths = torch.linalg.vector_norm(columns, dim=-2, keepdim=True)
+    nudged = torch.addcmul(columns, random.to(columns), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
+    return nudged @ orthonormaliser(nudged.mT @ nudged, BASIS_SHIFT)
 
 
 def _inverse_lengths(squares: Tensor) -> Tensor:

@@ -55,7 +55,7 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if record.split:
         return LORA_GA_STEP * rate
     width = median(target.d_in for target in targets)
-    rate *= WHITENED_STEP * math.sqrt(RANK / rank * min(1, WIDTH / width))
+    rate *= WHITENED_STEP * (RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / width))
     return min(rate, MOST_CHANGE_OF_A / math.sqrt(width)) * seen / (seen + FEW_TOKENS)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from loraga.checkpoint.folder import GENERATION_FILES, TEMPLATE_FILES
 from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE, read_json
-from loraga.serving.modelfiles import COMPANION_FILES
+from loraga.serving.modelfiles import COMPANION_FILES, PIPELINE_MODULES
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
@@ -41,7 +41,7 @@ def copy_from_base_and_run(base: Path, run: Path, out: Path) -> None:
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
-    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob(PIPELINE_MODULES)]
     names = {path: path.relative_to(folder).as_posix() for path in paths if path.is_file()}
     return [path for path, name in names.items() if any(fnmatch(name, pattern) for pattern in patterns)]
 

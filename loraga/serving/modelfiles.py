@@ -12,8 +12,9 @@ from loraga.errors import LoraGAError
 
 MODEL_CONFIG = "config.json"
 SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # transformers', diffusers'
+PIPELINE_MODULES = "[0-9]_*/*"  # sentence-transformers' pooling and the like
 # What a model needs beside its weights: configs, tokenizer, chat template and its own code.
-COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", *GENERATION_FILES)
+COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", PIPELINE_MODULES, *GENERATION_FILES)
 
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LAYERS = {"c_attn", "q_attn", "c_proj", "c_fc"}

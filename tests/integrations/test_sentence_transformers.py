@@ -60,6 +60,9 @@ def test_its_trainer_saves_and_resumes(recipe, base, tmp_path):
     loaded.load_adapter(run)
     for model in (loaded, SentenceTransformer(run), loraga.resume(SentenceTransformer(base), run)):
         oracle.assert_close(embedded(model), expected)
+    SentenceTransformer(base).save(str(tmp_path / "pipeline"))
+    merged = loraga.merge(tmp_path / "pipeline", run, tmp_path / "merged")
+    oracle.assert_close(embedded(SentenceTransformer(str(merged))), expected)
 
 
 def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):

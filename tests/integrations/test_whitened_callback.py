@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from datasets import Dataset
+from datasets import Dataset, IterableDataset
 from peft import get_peft_model
 from transformers import Trainer, TrainingArguments
 from trl import SFTConfig, SFTTrainer
@@ -108,3 +108,19 @@ def test_a_stream_that_can_be_read_once_trains_on_every_row(recipe, tmp_path):
     once, again = (trained(tmp_path, data, {"recipe": recipe}) for data in (stream, InOrder()))
     oracle.assert_same_tensors(once.model, again.model)
     assert type(stream) is Once
+    rows = iter(ROWS)
+    hosted = IterableDataset.from_generator(lambda: (row for row in rows)).with_format("torch")
+    oracle.assert_same_tensors(trained(tmp_path, hosted, {"recipe": recipe}).model, again.model)
+
+
+def test_a_model_from_model_init_gets_the_whole_recipe(tmp_path):
+    expected = make_trainer(tmp_path)
+    trainer = Trainer(
+        args=expected.args,
+        train_dataset=ROWS,
+        model_init=lambda: get_peft_model(tiny.llama(), tiny.lora()),
+        callbacks=[loraga.LoraGACallback(4, recipe="whitened")],
+    )
+    for each in (expected, trainer):
+        each.train()
+    oracle.assert_same_tensors(trainer.model, expected.model)

@@ -32,7 +32,13 @@ STACKS = {
         ["swift.cli.main", "sft"],
         lambda base, out: (
             {"model": base, "add_version": False, "torch_dtype": "float32", "report_to": "none"}
-            | {"dataloader_num_workers": 0, "check_model": False, "use_cpu": True, "lora_dropout": 0}
+            | {
+                "dataloader_num_workers": 0,
+                "check_model": False,
+                "use_cpu": True,
+                "lora_dropout": 0,
+                "max_length": 512,
+            }
         ),
     ),
     "llamafactory": (
@@ -51,7 +57,7 @@ def run(name, base, out, **more):
     environment |= {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DISABLE_VERSION_CHECK": "0"}
     command = [sys.executable, "-m", *words, str(out.with_suffix(".yaml"))]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert done.returncode == 0, done.stdout[-500:] + done.stderr[-2500:]
     return out / "checkpoint-4"
 
 
