@@ -10,8 +10,7 @@ COMMANDS = [
     "pytest -q -m gpu",
     f"benchmarks.speed {WORKLOAD} --iters 64 --rounds 1 --against frozen lora",
     f"benchmarks.speed {WORKLOAD} --iters 8 --rounds 1 --against lora --recipe whitened",
-    f"benchmarks.memory {WORKLOAD} --iters 2",
-    f"benchmarks.memory {WORKLOAD} --iters 2 --recipe whitened",
+    f"benchmarks.memory {WORKLOAD} --iters 2 --both --steps",
     # PEFT's own LoRA-GA holds every gradient whole, so it gets fewer blocks.
     f"benchmarks.speed {WORKLOAD} --blocks 4 --iters 4 --rounds 1 --against peft --steps 0",
     f"benchmarks.memory {WORKLOAD} --blocks 4 --iters 2 --peft",

@@ -1,5 +1,7 @@
 """Peak memory above the loaded model, each contender in a process of its own."""
 
+from dataclasses import replace
+
 import torch
 
 from benchmarks.contenders import CONTENDERS
@@ -22,17 +24,21 @@ if __name__ == "__main__":
     parser.add_argument(
         "--tenfold", action="store_true", help="also loraga.init on the batches ten times over"
     )
-    parser.add_argument("--steps", action="store_true", help="also a short init and then training steps")
+    parser.add_argument("--both", action="store_true", help="also the whitened recipe")
+    parser.add_argument(
+        "--steps", action="store_true", help="also a short whitened init, then training steps"
+    )
     arguments = parser.parse_args()
     print(workload := Workload.of(arguments))
-    runs = [("lora", 1), ("loraga", 1)]
-    runs += [("loraga", 10)] * arguments.tenfold + [("peft", 1)] * arguments.peft
-    runs += [("loraga steps", 1)] * arguments.steps
+    whitened = replace(workload, recipe="whitened")
+    runs = [("lora", workload, 1), ("loraga", workload, 1)]
+    runs += [("loraga", workload, 10)] * arguments.tenfold + [("peft", workload, 1)] * arguments.peft
+    runs += [("loraga", whitened, 1)] * arguments.both + [("loraga steps", whitened, 1)] * arguments.steps
     peaks = []
-    for contender, repeats in runs:
-        peaks.append(in_new_process(measure, workload, contender, repeats))
-        batches = workload.iters * repeats
+    for contender, each, repeats in runs:
+        peaks.append(in_new_process(measure, each, contender, repeats))
+        label = contender.replace("loraga", each.recipe)
         print(
-            f"{contender:<16}{batches:4} batches {peaks[-1]:7.0f} MiB {peaks[-1] / peaks[0]:6.2f}x",
+            f"{label:<16}{each.iters * repeats:4} batches {peaks[-1]:7.0f} MiB {peaks[-1] / peaks[0]:6.2f}x",
             flush=True,
         )
