@@ -53,7 +53,7 @@ def demo(name: str, steps: int, out: Path) -> None:
         curves = {"loraga, first try": ours.held_out}
         for rate in LORA_RATES:
             print(f"Plain LoRA at a rate of {rate:g}, in the same Trainer...", flush=True)
-            run = Run(job("plain", f"train.learning_rate={rate}", "train.warmup_steps=1"))
+            run = Run(job(f"plain {rate}", f"train.learning_rate={rate}", "train.warmup_steps=1"))
             (trainer := run.trainer(run.model(), [])).train()
             if steps not in Curves.of(trainer).held_out:
                 trainer.evaluate()

@@ -7,8 +7,9 @@ from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs, kept_eigenpairs
 
-# With few tokens the kept eigenpairs hold everything. The rest is then unseen, not absent.
-LEAST_SHARE_OF_THE_REST = 1e-4
+# With few distinct tokens the kept eigenpairs hold all of the trace, to rounding. There is then nothing to
+# compare them with, and shrinking them to the level of the rest would freeze the layer. A share is assumed.
+NO_REST, ASSUMED_REST = 1e-4, 0.05
 
 
 class Whitener(NamedTuple):
@@ -35,7 +36,8 @@ class Whitener(NamedTuple):
 
 
 def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:
-    rest = (pairs.trace - pairs.values.sum()).maximum(LEAST_SHARE_OF_THE_REST * pairs.trace)
+    rest = pairs.trace - pairs.values.sum()
+    rest = rest.where(rest > NO_REST * pairs.trace, ASSUMED_REST * pairs.trace)
     return (rest / max(1, len(pairs.vectors) - len(pairs.values))).clamp(min=torch.finfo(rest.dtype).tiny)
 
 

@@ -68,7 +68,8 @@ def test_the_quick_setting_is_the_whole_model_on_the_tokens_that_occur(sums):
 @pytest.mark.parametrize("method", METHODS)
 def test_each_method_learns_the_same_on_a_rerun(method, sums, model_folder):
     arm, runner = arm_of(model_folder, method), Runner(sums())
-    still, first, again = (runner(arm.run(lr, None))["test"]["loss"] for lr in (1e-12, 1e-2, 1e-2))
+    rate = 0.05 if method in OPTIONS else 0.01  # on so narrow a model the whitening shrinks a step a lot
+    still, first, again = (runner(arm.run(lr, None))["test"]["loss"] for lr in (1e-12, rate, rate))
     assert again == first < still - 0.01
 
 

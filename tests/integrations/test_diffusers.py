@@ -57,7 +57,12 @@ def trained(make, recipe, targets=ATTENTION):
     model.add_adapter(tiny.lora(target_modules=targets))
     loraga.init(model, data(), 3, loss_fn=denoising_loss, recipe=recipe)
     oracle.assert_close(output(model), output(make()))
-    tiny.train_with(model, data(), *loraga.create_optimizer(model, 3, lr=3e-3), loss_fn=denoising_loss)
+    tiny.train_with(
+        model,
+        data(),
+        *loraga.create_optimizer(model, 3, lr={"lora-ga": 3e-3, "whitened": 1e-1}[recipe]),
+        loss_fn=denoising_loss,
+    )
     assert (output(model) - output(make())).abs().max() > 0.01
     return model
 

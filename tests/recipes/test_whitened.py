@@ -161,3 +161,17 @@ def test_what_belongs_to_another_recipe_is_refused(batches, tmp_path):
     assert "whitened, format 2, r=4" in loraga.inspect(tmp_path)
     with pytest.raises(loraga.LoraGAError, match="recipe='whitened'"):
         tiny.initialised().load_adapter(tmp_path, "default")
+
+
+def test_a_layer_that_sees_only_a_few_distinct_inputs_is_not_frozen():
+    """As one that reads a timestep's embedding."""
+    torch.manual_seed(0)
+    base, x, y = nn.Sequential(nn.Linear(80, 80)), torch.randn(3, 80), torch.randn(3, 80)
+
+    def loss_fn(model, _):
+        return (model(x) - y).square().mean()
+
+    model = tiny.initialised(base, [0], tiny.lora(r=3, target_modules=["0"]), loss_fn=loss_fn, **WHITENED)
+    before = loss_fn(model, 0)
+    tiny.train_with(model, [0] * 20, *loraga.create_optimizer(model, 20, lr=0.02), loss_fn=loss_fn)
+    assert loss_fn(model, 0) < 0.5 * before
