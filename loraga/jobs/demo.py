@@ -18,7 +18,6 @@ from loraga.jobs.train import Run, train
 BATCH_SIZE = 8
 HELD_OUT_ROWS = 16
 MOST_STEPS = 10_000
-# For the default model the best has a worse one on each side.
 LORA_RATES = (1.5e-3, 3e-3, 6e-3)
 
 
