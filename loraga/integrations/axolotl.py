@@ -25,4 +25,5 @@ class LoraGAPlugin(BasePlugin):
             raise LoraGAError(f"The init cannot see through axolotl's kernels. Set {', '.join(on)} to false.")
 
     def add_callbacks_pre_trainer(self, cfg: Any, model: Any) -> list[LoraGACallback]:
-        return [LoraGACallback(**{"recipe": "whitened", "iters": 8} | dict(cfg.get("loraga") or {}))]
+        options: dict[str, Any] = {"recipe": "whitened", "iters": 8} | dict(cfg.get("loraga") or {})
+        return [LoraGACallback(**options)]

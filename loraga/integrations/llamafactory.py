@@ -19,7 +19,7 @@ def main(words: list[str]) -> None:
         raise SystemExit(__doc__)
     merged = OmegaConf.merge(OmegaConf.load(words[0]), OmegaConf.from_cli(words[1:]))
     arguments: Any = OmegaConf.to_container(merged)
-    options = {"recipe": "whitened", "iters": 8} | (arguments.pop("loraga", None) or {})
+    options: dict[str, Any] = {"recipe": "whitened", "iters": 8} | (arguments.pop("loraga", None) or {})
     run_exp(arguments, callbacks=[LoraGACallback(**options)])
 
 

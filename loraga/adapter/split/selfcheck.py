@@ -19,9 +19,8 @@ def check_a_layer_computes_right(targets: list[Target]) -> None:
     if (target := next(filter(_can_run_alone, targets), None)) is None:
         return
     layer, scaling = target.layer, target.scaling
-    a, b, a0, b0 = (
-        t.float() for t in (*map(target.parameter, "AB"), *(frozen_half(target, s) for s in "AB"))
-    )  # type: ignore[arg-type]
+    a, b = target.parameter("A").float(), target.parameter("B").float()
+    a0, b0 = frozen_half(target, "A").float(), frozen_half(target, "B").float()
     x = (a0 / a0.norm(dim=1, keepdim=True)).to(input_dtype(target))  # where the offset is largest
     with restored(layer), full_precision([target.device]):
         layer.eval().base_layer.train()  # no dropout; and in eval mode bitsandbytes may repack its weights
