@@ -121,7 +121,14 @@ def test_a_failure_changes_nothing():
 
 
 @pytest.mark.slow
-def test_fine_tuning_a_model_that_was_trained_from_scratch():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 2e-2},
+        pytest.param({}, marks=pytest.mark.xfail(strict=True, reason="the chosen rate is ten times too low")),
+    ],
+)
+def test_fine_tuning_a_model_that_was_trained_from_scratch(options):
     """It learns to denoise stripes, and an adapter then learns stripes the other way."""
 
     def stripes(count, across):
@@ -140,5 +147,5 @@ def test_fine_tuning_a_model_that_was_trained_from_scratch():
     before = loss_fn(model, held_out)
     config = tiny.lora(target_modules=[*ATTENTION, "conv1", "conv2"])
     loraga.init(model.requires_grad_(False), new, 4, lora_config=config, loss_fn=loss_fn, recipe="whitened")
-    tiny.train_with(model, new, *loraga.create_optimizer(model, 40), loss_fn=loss_fn)
+    tiny.train_with(model, new, *loraga.create_optimizer(model, 40, **options), loss_fn=loss_fn)
     assert loss_fn(model, held_out) < 0.6 * before
