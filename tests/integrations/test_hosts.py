@@ -1,14 +1,22 @@
 """Adapters without a PeftModel: each library's own save and load calls must give the trained model."""
 
+import peft
 import pytest
+from packaging.version import Version
 from peft import get_peft_model_state_dict, inject_adapter_in_model, set_peft_model_state_dict
 from transformers import LlamaForCausalLM
+from transformers.integrations.peft import MIN_PEFT_VERSION
 
 import loraga
 from tests import oracle, tiny
 from tests.trainers import trainer_for
 
 pytestmark = pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+
+
+needs_add_adapter = pytest.mark.skipif(
+    Version(peft.__version__) < Version(MIN_PEFT_VERSION), reason="transformers itself refuses this PEFT"
+)
 
 
 def trained(model, batches, recipe):
@@ -26,6 +34,7 @@ def with_adapter(folder):
     return model
 
 
+@needs_add_adapter
 def test_transformers_add_adapter(recipe, batches, tmp_path):
     tiny.llama().save_pretrained(tmp_path / "base")
     model = trained(with_adapter(tmp_path / "base"), batches, recipe)
@@ -39,6 +48,7 @@ def test_transformers_add_adapter(recipe, batches, tmp_path):
     oracle.assert_same_tensors(loraga.resume(with_adapter(tmp_path / "base"), tmp_path / "run"), model)
 
 
+@needs_add_adapter
 def test_the_callback_on_such_a_model(recipe, tmp_path):
     tiny.llama().save_pretrained(tmp_path / "base")
     model = with_adapter(tmp_path / "base")
