@@ -38,7 +38,8 @@ def compare(workload: Workload, counts: list[int]) -> None:
     for layer in layers.values():
         layer.weight.requires_grad = True
     for count, batch in enumerate(batches, start=1):
-        oracle(**batch).loss.backward()
+        # The model's loss is a mean over the batch's supervised tokens, and every token counts alike.
+        (oracle(**batch).loss * (batch["labels"][:, 1:] != -100).sum()).backward()
         if count not in counts:
             continue
         model = loraga_init(workload.load(), batches[:count], workload)().get_base_model()

@@ -65,5 +65,6 @@ def read_arms(path: Path) -> dict[str, Arm]:
             "setting": replace(setting, **arm.get("setting", {})),
             "lora": study["lora"] | arm.get("lora", {}),
         }
+        own["lr"] = arm.get("lr") and float(arm["lr"])  # YAML reads 1e-3 as text
         arms[name] = Arm(name=name, **arm | own)
     return arms

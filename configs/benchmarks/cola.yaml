@@ -8,3 +8,6 @@ arms:
   lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.5e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 20}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}

@@ -9,3 +9,5 @@ arms:
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 8}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}

@@ -6,6 +6,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
 arms:
   lora: {method: lora, lr: 3.2e-3}
+  lora-betas: {method: lora, lr: 3.2e-3, betas: [[0.8, 0.975]]}
   whitened: {method: loraga, options: &ours {recipe: whitened, iters: 16}}
   low-momentum: {method: loraga, options: *ours, betas: [[0.6, 0.95]]}
   rate-doubled: {method: loraga, options: {<<: *ours, rate_times: 2}}

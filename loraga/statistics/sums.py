@@ -11,6 +11,7 @@ from loraga.distributed.sharding import local
 from loraga.maths.covariance import InputCovariance, OutputCovariance
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
 from loraga.maths.sketches import Block, Sketch, settle
+from loraga.model.snapshot import full_precision
 from loraga.model.targets import Target
 from loraga.model.topology import WHOLE, Topology
 from loraga.recipes import RECIPES
@@ -61,7 +62,7 @@ class Sums:
     def add(self, target: Target, x: Tensor, dy: Tensor, loss_scale: float) -> None:
         if target not in self._sums or dy.numel() == 0:
             return
-        with torch.autocast(dy.device.type, enabled=False):
+        with full_precision([dy.device]):
             dy = local(dy) if loss_scale == 1 else local(dy).float() / loss_scale
             x = x if x is None else local(x).to(dy.device)
             for index, term in target.terms(x, dy):
