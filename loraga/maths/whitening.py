@@ -7,9 +7,10 @@ from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs, kept_eigenpairs
 
-# With few distinct tokens the kept eigenpairs hold all of the trace, to rounding. There is then nothing to
-# compare them with, and shrinking them to the level of the rest would freeze the layer. A share is assumed.
-NO_REST, ASSUMED_REST = 1e-4, 0.05
+# With few distinct tokens the kept eigenpairs hold nearly all of the trace, and shrinking them to the level of
+# the rest would freeze the layer. So the rest is taken to be at least this share. It is a floor, not a
+# switch: a layer near a threshold would make the rate depend on how the rows were batched.
+LEAST_REST = 0.05
 
 
 class Whitener(NamedTuple):
@@ -36,8 +37,7 @@ class Whitener(NamedTuple):
 
 
 def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:
-    rest = pairs.trace - pairs.values.sum()
-    rest = rest.where(rest > NO_REST * pairs.trace, ASSUMED_REST * pairs.trace)
+    rest = torch.maximum(pairs.trace - pairs.values.sum(), LEAST_REST * pairs.trace)
     return (rest / max(1, len(pairs.vectors) - len(pairs.values))).clamp(min=torch.finfo(rest.dtype).tiny)
 
 
