@@ -17,15 +17,19 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preload"])
 
 
-def run_ranks(size, function, *args, may_fail=False, timeout=180):
-    """Each rank's result. With `may_fail`, a rank that raised gives its traceback instead."""
+def run_ranks(size, function, *args, may_fail=False, timeout=180, fresh=False):
+    """Each rank's result. With `may_fail`, a rank that raised gives its traceback instead.
+
+    With `fresh` the ranks are new interpreters, in which autograd has not run yet.
+    """
+    context = multiprocessing.get_context("spawn") if fresh else _CONTEXT
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as name:
         files = [Path(name) / str(rank) for rank in range(size)]
         processes = [
-            _CONTEXT.Process(target=_rank, args=(rank, size, port, file, function, args, timeout))
+            context.Process(target=_rank, args=(rank, size, port, file, function, args, timeout))
             for rank, file in enumerate(files)
         ]
         for process in processes:

@@ -1,16 +1,19 @@
 """A simulated accelerator. Its tensors keep their values on the host, and refuse to mix with the host's.
 
-It registers a backend for the whole process, so use it only in one of its own.
+It registers a backend for the whole process, and autograd counts the devices at its first backward pass,
+so use it only in a new process.
 """
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from loraga.model import snapshot, weights
 
-DEVICE = "second:0"
+TYPE = "second"
+DEVICE = f"{TYPE}:0"
 aten = torch.ops.aten
 # As on a GPU, these may cross between devices, or take their indices from the host.
 CROSSING = {aten._to_copy, aten.copy_, aten._foreach_copy_}
@@ -62,7 +65,7 @@ def _run(func, args, kwargs):
 
 class _Factories(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        return _run(func, args, kwargs or {})
+        return NotImplemented if DTensor in types else _run(func, args, kwargs or {})  # its shards come back
 
 
 class _FromData(torch.overrides.TorchFunctionMode):
@@ -78,11 +81,13 @@ class _FromData(torch.overrides.TorchFunctionMode):
 
 
 def start():
-    _setup_privateuseone_for_python_backend(DEVICE.partition(":")[0])
+    _setup_privateuseone_for_python_backend(TYPE)
     torch.autograd.set_multithreading_enabled(False)  # the modes are this thread's
     backend = torch.get_device_module(torch.device(DEVICE))
     backend.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     backend.get_rng_state, backend.set_rng_state = lambda _: torch.zeros(0), lambda *_: None
+    for name in ("Stream", "Event", "stream", "current_stream", "set_device", "synchronize"):
+        setattr(backend, name, getattr(torch.cpu, name))  # FSDP2 asks for them, and nothing here is queued
     snapshot.seeded_state = lambda device, seed: torch.zeros(0)  # torch has no generator for it
     weights.PLAIN_TYPES.add(OnDevice)
     torch.__future__.set_swap_module_params_on_conversion(True)

@@ -1,15 +1,16 @@
 """A run's whole life on a simulated device, where a stray host tensor is an error."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
+import torch.distributed as dist
+from peft import get_peft_model
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 import loraga
 from tests import oracle, second_device, tiny
+from tests.ranks import run_ranks
 
 CASES = [
     {},
@@ -56,6 +57,37 @@ def on_both_devices(folder):
 
 
 def test_init_train_save_resume_and_merge(tmp_path):
-    """In a new process: autograd counts the devices at its first backward pass."""
-    program = f"from tests.test_second_device import *; on_both_devices(Path({str(tmp_path)!r}))"
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[1])
+    run_ranks(1, on_both_devices, tmp_path, fresh=True)
+
+
+def sharded_life(device, policy, options, folder):
+    data, mesh = [batch["input_ids"] % 40 for batch in tiny.batches(6)], init_device_mesh(device, (2,))
+    data = data[dist.get_rank() :: 2]
+
+    def loss_fn(model, ids):
+        return (model(ids.to(device)) - 1).square().mean()
+
+    def sharded():
+        model = get_peft_model(base("cpu"), tiny.lora(target_modules=["1", "3"])).to(device)
+        return fully_shard(model, mesh=mesh, offload_policy=policy)
+
+    model = loraga.init(sharded(), data, len(data), loss_fn=loss_fn, **options)
+    tiny.train_with(model, data, *loraga.create_optimizer(model, 3), loss_fn=loss_fn)
+    model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
+    dist.barrier()
+    resumed = loraga.resume(sharded(), folder)
+    tiny.train_with(resumed, data, *loraga.create_optimizer(resumed, 3), loss_fn=loss_fn)
+    with torch.no_grad():
+        return resumed(data[0].to(device)).cpu()
+
+
+def sharded_on_both_devices(folder):
+    second_device.start()
+    for options in ({}, {"offset": "weights", "scale": "weightS"}, {"recipe": "whitened"}):
+        expected = sharded_life("cpu", OffloadPolicy(), options, folder)
+        for policy in (OffloadPolicy(), CPUOffloadPolicy(pin_memory=False)):
+            oracle.assert_close(sharded_life(second_device.TYPE, policy, options, folder), expected, 1e-4)
+
+
+def test_fsdp2_with_its_shards_on_the_device_or_on_the_host(tmp_path):
+    run_ranks(2, sharded_on_both_devices, tmp_path, fresh=True)

@@ -4,9 +4,10 @@ import warnings
 
 import pytest
 import torch
+from accelerate import ParallelismConfig
 from datasets import Dataset, IterableDataset
 from peft import get_peft_model
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainingArguments
 from trl import SFTConfig, SFTTrainer
 
 import loraga
@@ -31,7 +32,7 @@ class Once(InOrder):
 
 
 def make_trainer(folder, data=ROWS, options=None, lora=None, optimizers=(None, None), **changes):
-    callback = loraga.LoraGACallback(4, **{"recipe": "whitened"} | (options or {}))
+    callback = loraga.LoraGACallback(**{"iters": 4, "recipe": "whitened"} | (options or {}))
     model = get_peft_model(tiny.llama(), tiny.lora(**lora or {}))
     arguments = TrainingArguments(folder, **STEPS | changes)
     return Trainer(model, arguments, train_dataset=data, callbacks=[callback], optimizers=optimizers)
@@ -124,3 +125,30 @@ def test_a_model_from_model_init_gets_the_whole_recipe(tmp_path):
     for each in (expected, trainer):
         each.train()
     oracle.assert_same_tensors(trainer.model, expected.model)
+
+
+def test_under_data_parallel_the_init_takes_one_devices_share_and_the_rate_is_for_all(tmp_path):
+    """With no GPU, torch's DataParallel hands the whole batch to the model."""
+    trainer, rows = make_trainer(tmp_path, InOrder(), max_steps=2), []
+    trainer.args._n_gpu, trainer._train_batch_size = 2, 4
+    trainer.model.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(len(ids[0])))
+    trainer.train()
+    assert isinstance(trainer.model_wrapped, torch.nn.DataParallel)
+    assert rows == [2, 2, 2, 2, 4, 4]
+    whole = trained(tmp_path / "whole", InOrder(), {"iters": 2}, max_steps=2, per_device_train_batch_size=4)
+    assert peaks(trainer) == pytest.approx(peaks(whole), rel=0.05)
+
+
+@pytest.mark.parametrize("size", ["cp_size", "sp_size"])
+def test_sequences_that_are_cut_up_over_ranks_are_refused(size, tmp_path, monkeypatch):
+    class Declares(TrainerCallback):
+        """accelerate builds such a mesh only on several accelerators."""
+
+        def on_train_begin(self, *_, **__):
+            layout = ParallelismConfig(**{size: 2})
+            monkeypatch.setattr(trainer.accelerator.state, "parallelism_config", layout)
+
+    trainer = make_trainer(tmp_path)
+    trainer.callback_handler.callbacks.insert(0, Declares())
+    with pytest.raises(loraga.LoraGAError, match="context or Ulysses"):
+        trainer.train()
