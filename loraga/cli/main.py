@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import sys
 import warnings
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout, io.TextIOWrapper
     ):  # the terminal's encoding may lack some of the data's letters
         sys.stdout.reconfigure(errors="backslashreplace")
+    # PEFT imports it wherever it is installed, and on some CPUs it then complains of a kernel for inference.
+    logging.getLogger("bitsandbytes.backends").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"(torch|peft|transformers|accelerate|huggingface_hub)\b")
         warnings.filterwarnings("default", category=loraga.LoraGAWarning)
