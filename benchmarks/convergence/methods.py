@@ -50,6 +50,13 @@ def lora(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
     return _with_adamw(get_peft_model(model, LoraConfig(**run.lora)), run)
 
 
+def lora_nadam(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """With the momentum that the whitened step has: Nesterov's, and constant."""
+    model = get_peft_model(model, LoraConfig(**run.lora))
+    betas = tuple(run.betas or TRAINER_BETAS)
+    return _scheduled(model, torch.optim.NAdam(_trainable(model), run.lr, betas, momentum_decay=1e6), run)
+
+
 def lora_plus(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
     """`lr` is A's."""
     model = get_peft_model(model, LoraConfig(**run.lora))
@@ -120,6 +127,7 @@ def step_alone(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Train
 
 METHODS = {
     "lora": lora,
+    "lora-nadam": lora_nadam,
     "lora-plus": lora_plus,
     "eva": eva,
     "muon": muon,

@@ -8,8 +8,7 @@ from statistics import mean
 from benchmarks.convergence.records import Missing, Record, Records, folder_of, tuning_loss
 from benchmarks.convergence.study import Arm, read_arms
 
-BASELINE = "lora"  # the arm whose time the others are measured by
-HEADER = ["Arm", "Rate", "Betas", "Test loss, by seed", "Mean", "Time", "Held-out loss, by rate"]
+HEADER = ["Arm", "Rate", "Betas", "Test loss, by seed", "Mean", "Held-out loss, by rate"]
 
 
 def finished(arm: Arm, records: Records) -> list[Record]:
@@ -23,11 +22,7 @@ def finished(arm: Arm, records: Records) -> list[Record]:
     return runs
 
 
-def seconds(runs: list[Record]) -> float:
-    return mean(sum(run["seconds"].values()) for run in runs)
-
-
-def row(arm: Arm, runs: list[Record], records: Records, baseline: list[Record]) -> list[str]:
+def row(arm: Arm, runs: list[Record], records: Records) -> list[str]:
     betas, losses = runs[0]["run"]["betas"], [run["test"]["loss"] for run in runs]
     search = sorted((r["rate"], tuning_loss(r)) for r in records.search(arm) if r["run"]["betas"] == betas)
     accuracy = (
@@ -39,7 +34,6 @@ def row(arm: Arm, runs: list[Record], records: Records, baseline: list[Record]) 
         "{}, {}".format(*betas) if betas else "",
         ", ".join(f"{loss:.3f}" for loss in losses),
         f"{mean(losses):.3f}{accuracy}",
-        f"{seconds(runs) / seconds(baseline):.2f}" if baseline else "",
         "; ".join(f"{rate:.2g}: {loss:.3f}" for rate, loss in search),
     ]
 
@@ -51,6 +45,6 @@ if __name__ == "__main__":
         print(f"\n{config.stem}\n")
         arms, records = read_arms(config), Records(folder_of(config))
         runs = {name: finished(arm, records) for name, arm in arms.items()}
-        rows = [row(arms[name], found, records, runs[BASELINE]) for name, found in runs.items() if found]
+        rows = [row(arms[name], found, records) for name, found in runs.items() if found]
         for cells in (HEADER, ["---"] * len(HEADER), *rows):
             print(f"| {' | '.join(cells)} |")

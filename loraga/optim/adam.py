@@ -1,6 +1,6 @@
-"""Adam in half-whitened coordinates.
+"""Adam with Nesterov's momentum, in partly whitened coordinates.
 
-With `A = Ã · Pa` and `B = Pb · B̃`, this is AdamW on Ã and B̃. The model keeps A and B themselves, so the
+With `A = Ã · Pa` and `B = Pb · B̃`, this is NAdam on Ã and B̃. The model keeps A and B themselves, so the
 gradients are multiplied by P on the way in, and the updates on the way out.
 """
 
@@ -22,12 +22,12 @@ from loraga.model.snapshot import full_precision
 Coordinates = dict[str, Any]
 HIDDEN_FACTORS = (
     "The engine hides A and B from the optimizer, as DeepSpeed does, so only the whitened init applies, and "
-    "the steps are plain Adam's. For the whole recipe use DDP or FSDP2."
+    "the steps are not whitened. For the whole recipe use DDP or FSDP2."
 )
 
 
 class WhitenedAdam(torch.optim.Optimizer):
-    """Parameters that are not factors get plain AdamW. Gradients are clipped in the step's coordinates.
+    """Parameters that are not factors are not whitened. Gradients are clipped in the step's coordinates.
 
     `coordinates` is called at the first step, not before: by then an engine may have replaced the
     Parameters, and a callback has run the init. From there on they are part of the state.
@@ -138,8 +138,10 @@ class WhitenedAdam(torch.optim.Optimizer):
         sizes = torch._foreach_div(squares, 1 - beta2**step)
         torch._foreach_sqrt_(sizes)
         torch._foreach_add_(sizes, group["eps"])
-        torch._foreach_zero_(shards)
-        torch._foreach_addcdiv_(shards, means, sizes, 1 / (1 - beta1**step))
+        # The mean as it would be one step on, if this gradient came again.
+        torch._foreach_mul_(shards, (1 - beta1) / (1 - beta1**step))
+        torch._foreach_add_(shards, means, alpha=beta1 / (1 - beta1 ** (step + 1)))
+        torch._foreach_div_(shards, sizes)
         return gradients
 
 

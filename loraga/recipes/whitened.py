@@ -1,6 +1,6 @@
 """The whitened recipe: A starts from the whitened gradient and B at zero, so there is no offset.
 
-It also returns the half-whitening matrices in whose coordinates `optim.WhitenedAdam` steps.
+It also returns the gentler whiteners in whose coordinates `optim.WhitenedAdam` steps.
 """
 
 import math
@@ -14,7 +14,8 @@ from loraga.maths.whitening import Whitener, share_left, variance_along
 from loraga.recipes.recipe import Factors, Matrix, Need, Recipe, Statistics, leading_values, leading_vectors
 from loraga.settings import Settings
 
-INIT_POWER, STEP_POWER = 1, 0.5
+# A step that is whitened more than this magnifies the noise of a small batch.
+INIT_POWER, STEP_POWER = 1, 0.3
 
 
 class Whitened(Recipe):

@@ -26,7 +26,7 @@ class InCoordinates(nn.Module):
 
 
 @pytest.mark.parametrize("loss_scale", [1, 100], ids=["unclipped", "clipped"])
-def test_it_is_torch_s_adam_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
+def test_it_is_torch_s_nadam_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
     model = tiny.initialised(**WHITENED)
     model.save_pretrained(tmp_path)
     twin = copy.deepcopy(model)
@@ -37,7 +37,7 @@ def test_it_is_torch_s_adam_on_the_reparametrised_factors(loss_scale, batches, t
             factor.weight.data.zero_()
             parametrize.register_parametrization(factor, "weight", view)
     changes = [p for p in twin.parameters() if p.requires_grad]
-    stock = torch.optim.Adam(changes, 3e-3, (0.6, 0.95))
+    stock = torch.optim.NAdam(changes, 3e-3, (0.6, 0.95), momentum_decay=1e6)  # a constant momentum
     ours, _ = loraga.create_optimizer(model, 1, lr=3e-3, betas=(0.6, 0.95))
     ours.param_groups[0]["lr"] = 3e-3
     for batch in batches:
@@ -86,7 +86,7 @@ def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe):
 
 
 def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
-    model = tiny.initialised(config=tiny.lora(modules_to_save=["lm_head"]), **WHITENED)
+    model = tiny.initialised(config=tiny.lora(lora_alpha=1, modules_to_save=["lm_head"]), **WHITENED)
     factors, head = (group["initial_lr"] for group in loraga.create_optimizer(model, 10)[0].param_groups)
     assert head == 3e-4 < factors
     assert [group["initial_lr"] for group in loraga.create_optimizer(model, 10, lr=0.5)[0].param_groups] == [

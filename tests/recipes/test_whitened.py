@@ -40,7 +40,8 @@ def dense_statistics(base, name, data):
 def dense_whitener(covariance, power):
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(covariance))
     kept = min(32, len(values) // 2)
-    gains = ((1 + values[:kept] / values[kept:].mean()) / 2) ** (-power / 2) - 1
+    rest = max(values[kept:].sum(), 0.05 * values.sum()) / (len(values) - kept)
+    gains = ((1 + (values[:kept] / rest).clamp(min=1)) / 2) ** (-power / 2) - 1
     return torch.eye(len(values)) + vectors[:, :kept] * gains @ vectors[:, :kept].T
 
 
@@ -75,8 +76,8 @@ def test_a_and_the_whiteners_follow_the_formulas(estimator, tmp_path):
     gradient, c, h = dense_statistics(base, "layer", data)
     model = tiny.initialised(base, data, tiny.lora(target_modules=["layer"]), estimator=estimator, **WHITENED)
     model.save_pretrained(tmp_path)
-    oracle.assert_close(saved_whitener(tmp_path, "layer", "A"), dense_whitener(c, 0.5), 0.01)
-    oracle.assert_close(saved_whitener(tmp_path, "layer", "B"), dense_whitener(h, 0.5), 0.01)
+    oracle.assert_close(saved_whitener(tmp_path, "layer", "A"), dense_whitener(c, 0.3), 0.01)
+    oracle.assert_close(saved_whitener(tmp_path, "layer", "B"), dense_whitener(h, 0.3), 0.01)
     on_inputs = dense_whitener(c, 1)
     expected = torch.linalg.svd(dense_whitener(h, 1) @ gradient @ on_inputs).Vh[:4] @ on_inputs / 3**0.5
     a = model.get_base_model().layer.lora_A["default"].weight.detach().double()
