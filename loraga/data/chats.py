@@ -5,8 +5,9 @@ from typing import Any
 
 from loraga.data.rows.jsonfiles import with_numbers
 from loraga.data.values import as_text
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, warn
 
+_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -56,7 +57,10 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
         content = "".join(map(_text_part, content))
     elif content is None and rest.get("tool_calls"):
         content = ""
-    return rest | {"role": as_text(turn["role"], "role").lower(), "content": as_text(content, "content")}
+    # A template may have roles of its own, so this is no refusal.
+    if (role := as_text(turn["role"], "role").lower()) not in _ROLES:
+        warn(f"The role {role!r:.40} is not a usual one. Only the turns of 'assistant' are learned.")
+    return rest | {"role": role, "content": as_text(content, "content")}
 
 
 def _text_part(part: Any) -> str:

@@ -212,6 +212,12 @@ def test_what_is_ambiguous_is_refused(name, text, expected):
         list(all_examples(job_for(name).data))
 
 
+@pytest.mark.parametrize("odd", [turn("asistant", "No."), {"from": "Asistant", "value": "No."}])
+def test_a_reply_under_another_role_is_not_left_out_in_silence(odd):
+    with pytest.warns(loraga.LoraGAWarning, match="'asistant' is not a usual one"):
+        tokens_of({"messages": [ASKED, odd, ASKED, ANSWERED]})
+
+
 def test_a_sample_is_seeded_and_comes_from_the_whole_file():
     name = write({"text": str(number)} for number in range(1000))
 
