@@ -7,8 +7,8 @@ from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs, kept_eigenpairs
 
-# With few distinct tokens the kept eigenpairs hold nearly all of the trace, and shrinking them to the level of
-# the rest would freeze the layer. So the rest is taken to be at least this share. It is a floor, not a
+# With few distinct tokens the kept eigenpairs hold nearly all of the trace, and shrinking them to the level
+# of the rest would freeze the layer. So the rest is taken to be at least this share. It is a floor, not a
 # switch: a layer near a threshold would make the rate depend on how the rows were batched.
 LEAST_REST = 0.05
 
