@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
+from benchmarks.convergence.notes import delivery_notes
 from benchmarks.convergence.quick import LastBlocks
 from benchmarks.convergence.study import Setting
 from benchmarks.convergence.t5.cross_attention import project_queries_only
@@ -120,6 +121,14 @@ class E2e(Task):
         return pairs("devset.csv"), pairs("testset_w_refs.csv")
 
 
+class Notes(Task):
+    """Generated from model-written templates. The prompt decides every token, so the loss can reach zero."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        pairs = [(f"{row['note']}\n", row["record"]) for row in delivery_notes(600)]
+        return pairs[:500], pairs[500:]
+
+
 class Cola(Task):
     """GLUE publishes no test labels, so the dev file is the test."""
 
@@ -156,4 +165,4 @@ class Cola(Task):
         }
 
 
-TASKS: dict[str, type[Task]] = {"gsm8k": Gsm8k, "nl2bash": Nl2Bash, "e2e": E2e, "cola": Cola}
+TASKS: dict[str, type[Task]] = {"gsm8k": Gsm8k, "nl2bash": Nl2Bash, "e2e": E2e, "cola": Cola, "notes": Notes}
