@@ -11,12 +11,12 @@ from loraga.checkpoint.locations import writing
 from loraga.errors import LoraGAError
 from loraga.jobs import loading
 from loraga.jobs.config import TrainJob, read_job
-from loraga.jobs.demo_data import delivery_notes
+from loraga.jobs.demo_data import docstring_rows
 from loraga.jobs.progress import Curves, plot
-from loraga.jobs.train import Run, train
+from loraga.jobs.train import Run, fit
 
-BATCH_SIZE = 8
-HELD_OUT_ROWS = 16
+BATCH_SIZE = 16
+HELD_OUT_ROWS = 48
 MOST_STEPS = 10_000
 LORA_RATES = (1.5e-3, 3e-3, 6e-3)
 
@@ -24,24 +24,23 @@ LORA_RATES = (1.5e-3, 3e-3, 6e-3)
 def demo(name: str, steps: int, out: Path) -> None:
     if not 1 <= steps <= MOST_STEPS:
         raise LoraGAError(f"--steps must be from 1 to {MOST_STEPS}, not {steps}.")
-    rows = delivery_notes(HELD_OUT_ROWS + BATCH_SIZE * steps)
-    print(f"The task, on generated data: {rows[0]['note']!r} -> {rows[0]['record']!r}")
+    rows, data = docstring_rows(HELD_OUT_ROWS + BATCH_SIZE * steps), out / "docstrings.jsonl"
+    print(f"The task, from Python's own library: {rows[0]['prompt']!r} -> {rows[0]['response']!r}")
     with writing(out):
         out.mkdir(parents=True, exist_ok=True)
-        lines = (json.dumps({"prompt": row["note"], "response": row["record"]}) + "\n" for row in rows)
-        (out / "notes.jsonl").write_text("".join(lines), encoding="utf-8")
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     with tempfile.TemporaryDirectory() as scratch:
 
         def job(folder: str, *overrides: str) -> TrainJob:
-            keys = {"model": name, "data.path": str(out / "notes.jsonl"), "output": f"{scratch}/{folder}"}
+            keys = {"model": name, "data.path": str(data), "output": f"{scratch}/{folder}"}
             # Just under the share, since it is rounded up.
             sizes = f"held_out={(HELD_OUT_ROWS - 0.5) / len(rows)}", f"batch_size={BATCH_SIZE}"
-            quick = "train.save_strategy='no'", "train.eval_steps=0.25", f"init.iters={min(4, steps)}"
-            return read_job(None, [*sizes, *quick, *overrides], TrainJob, **keys)
+            quick = "train.save_strategy='no'", "train.eval_steps=0.25", f"train.max_steps={steps}"
+            init = f"init.iters={min(4, steps)}", "init.progress=false"
+            return read_job(None, [*sizes, *quick, *init, *overrides], TrainJob, **keys)
 
-        print(f"loraga train --model {name} --data {out / 'notes.jsonl'}")
-        ours = train(job("ours"))
-        assert ours is not None
+        print(f"loraga train --model {name} --data {data}")
+        ours = fit(Run(job("ours")))
         with writing(out):
             shutil.copytree(
                 f"{scratch}/ours",

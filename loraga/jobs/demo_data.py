@@ -1,28 +1,23 @@
-"""The demo's data: made-up delivery notes, each with a terse record to write for it.
+"""The demo's data: text that people wrote, and that every Python has, so nothing is downloaded or shipped."""
 
-It is generated here from model-written templates. It describes nothing real.
-"""
-
+import ast
 import random
+import sysconfig
+from pathlib import Path
 
-_GOODS = ["apples", "bolts", "candles", "chairs", "lamps", "mugs", "nails", "pears", "ropes", "tiles"]
-_TOWNS = ["Berlin", "Cairo", "Dublin", "Lima", "Madrid", "Oslo", "Paris", "Rome", "Tokyo", "Vienna"]
-_DAYS = ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday"]
-_HASTE = {"It is urgent.": "air", "Please hurry.": "air", "No rush.": "sea", "It can wait.": "sea"}
-_NOTES = [
-    "Send {count} {goods} to {town} on {day}. {haste}",
-    "{town} needs {count} {goods} by {day}. {haste}",
-    "{haste} On {day}, ship {count} {goods} to {town}.",
-    "Our shop in {town} wants {goods}, {count} of them, for {day}. {haste}",
-]
+# In characters. Short rows keep the demo quick.
+LONGEST_SIGNATURE, LONGEST_SUMMARY = 44, 64
 
 
-def delivery_notes(count: int) -> list[dict[str, str]]:
-    """Rows with a `note` and its `record`. They all differ, and are the same on every call."""
-    choose, records = random.Random(0).choice, dict[str, str]()
-    while len(records) < count:
-        goods, town, day, haste = map(choose, (_GOODS, _TOWNS, _DAYS, list(_HASTE)))
-        number = choose(range(2, 100))
-        note = choose(_NOTES).format(count=number, goods=goods, town=town, day=day, haste=haste)
-        records[note] = f"to {town} | by {_HASTE[haste]} | {goods} x{number} | day {_DAYS.index(day) + 1}"
-    return [{"note": note, "record": record} for note, record in records.items()]
+def docstring_rows(most: int) -> list[dict[str, str]]:
+    """Signatures in the standard library, each with its docstring's first line. The sample is seeded."""
+    rows = {}
+    for path in sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py")):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.FunctionDef):
+                signature = f"{path.stem}.{node.name}({ast.unparse(node.args)})"
+                summary = (ast.get_docstring(node) or "").partition("\n")[0]
+                is_short = len(signature) <= LONGEST_SIGNATURE and len(summary) <= LONGEST_SUMMARY
+                if is_short and summary.endswith("."):
+                    rows[summary] = {"prompt": signature, "response": summary}  # so that none comes twice
+    return random.Random(0).sample(list(rows.values()), min(most, len(rows)))

@@ -116,30 +116,34 @@ class Run:
             raise LoraGAError(f"{job.source}: {error}") from error
 
 
-def train(job: TrainJob, *, check_only: bool = False) -> Curves | None:
-    """Returns the losses, unless there was nothing to train."""
+def train(job: TrainJob, *, check_only: bool = False) -> None:
     run = Run(job)
     if check_only:
         print(preview(run.encoder, (run.rows[number] for number in range(len(run.rows)))))
-        return None
-    folder, main, curves = run.folder, run.arguments.should_save, None
-    folder.check_is_this_run(job, run.rows.digest)
-    if not folder.is_finished:
-        model = run.model()
-        if torch.distributed.is_initialized():
-            torch.distributed.barrier()  # all ranks have looked at the folder
-        with run.arguments.main_process_first(local=False):
-            if main:
-                folder.start(job, run.rows.digest)
-        trainer = run.trainer(model, [run.callback(), Lines(len(run.training), len(run.held_out))])
-        with writing(folder.path, "Its last whole checkpoint is kept: make room, and run the command again"):
-            trainer.train(resume_from_checkpoint=folder.last_checkpoint())
-            if run.held_out and trainer.state.global_step not in Curves.of(trainer).held_out:
-                trainer.evaluate()
-            curves = Curves.of(trainer)
-            folder.finish(trainer, job, curves)
-    if main:
-        print(f"The adapter is in {folder.path}.")
+        return
+    run.folder.check_is_this_run(job, run.rows.digest)
+    if not run.folder.is_finished:
+        fit(run)
+    if run.arguments.should_save:
+        print(f"The adapter is in {run.folder.path}.")
         if job.merge:
-            print(f"The merged model is in {folder.merged(job.model)}.")
+            merged = run.folder.merged(job.model)
+            print(f"The merged model is in {merged}.")
+
+
+def fit(run: Run) -> Curves:
+    """Trains from the folder's last checkpoint, or from the start, and writes the adapter there."""
+    folder, model = run.folder, run.model()
+    if torch.distributed.is_initialized():
+        torch.distributed.barrier()  # all ranks have looked at the folder
+    with run.arguments.main_process_first(local=False):
+        if run.arguments.should_save:
+            folder.start(run.job, run.rows.digest)
+    trainer = run.trainer(model, [run.callback(), Lines(len(run.training), len(run.held_out))])
+    with writing(folder.path, "Its last whole checkpoint is kept: make room, and run the command again"):
+        trainer.train(resume_from_checkpoint=folder.last_checkpoint())
+        if run.held_out and trainer.state.global_step not in Curves.of(trainer).held_out:
+            trainer.evaluate()
+        curves = Curves.of(trainer)
+        folder.finish(trainer, run.job, curves)
     return curves

@@ -32,7 +32,7 @@ _END = object()
 
 
 def progress_bar(label: str, total: int, shown: bool) -> tqdm:
-    return tqdm(desc=f"LoRA-GA {label}", total=total, disable=not shown, delay=2, leave=False)
+    return tqdm(desc=f"loraga: {label}", total=total, disable=not shown, delay=2, leave=False)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from sentence_transformers import (
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
 import loraga
-from loraga.jobs.demo_data import delivery_notes
+from benchmarks.convergence.notes import delivery_notes
 from tests import oracle, tiny
 from tests.trainers import QUIET
 

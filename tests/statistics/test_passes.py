@@ -147,7 +147,7 @@ def test_long_work_shows_a_progress_bar(progress, batches, capsys):
         yield from batches
 
     loraga.init(tiny.llama(), slow(), 4, progress=progress)
-    assert ("LoRA-GA gradient" in capsys.readouterr().err) == progress
+    assert ("loraga: gradient" in capsys.readouterr().err) == progress
 
 
 def test_a_loss_fn_may_take_the_batch_apart(batches):
