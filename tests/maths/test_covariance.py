@@ -80,3 +80,7 @@ def test_the_whitener_and_its_traces_are_those_of_the_dense_matrices():
     assert float(variance_along(pairs, rows)) == pytest.approx(
         float((rows @ covariance @ rows.T).trace()), rel=1e-4
     )
+
+
+def test_a_covariance_of_zero_is_not_whitened():
+    assert not Whitener.of(Eigenpairs(torch.eye(6)[:, :3], torch.zeros(3), torch.tensor(0.0)), 1).shrink.any()

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
-from loraga.maths.lowrank import basis_of, svd_of_product
+from loraga.maths.lowrank import Spectrum, basis_of, svd, svd_of_product, with_fixed_signs
 from loraga.maths.sketches import random_basis, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
 from tests import oracle
@@ -115,3 +115,26 @@ def test_later_terms_are_followed_without_a_second_iteration(cls):
     for dtype, rounding in ((torch.float32, 0), (torch.bfloat16, 0.02 * true_sum(terms).norm())):
         found = dense(summed(cls, [Rows(term.x.to(dtype), term.dy.to(dtype)) for term in zeros + terms]))
         assert (found - true_sum(terms)).norm() < 3 * least + rounding
+
+
+def test_a_token_that_first_comes_late_is_still_seen():
+    torch.manual_seed(0)
+    terms = [Lookups(torch.arange(40), torch.randn(40, 50), 90) for _ in range(9)]
+    terms.append(Lookups(torch.tensor([77]), 100 * torch.randn(1, 50), 90))
+    least = torch.linalg.svdvals(sum(term.dense() for term in terms))[32]  # the most that need be dropped
+    assert (dense(summed(Streaming, terms))[:, 77] - terms[-1].dy[0]).norm() < least
+
+
+def test_fp16_is_widened_since_its_sums_would_overflow_and_bf16_is_not():
+    rows, ones = torch.full((4, 3), 200.0), torch.ones(3, 1)
+    assert Rows(rows.half(), rows.half()).times(ones).unique().item() == 4 * 3 * 200**2
+    assert Rows(rows, rows.bfloat16()).times(ones).dtype == torch.bfloat16
+
+
+@given(seeds)
+def test_fixed_signs_do_not_depend_on_the_svd_s_own(seed):
+    torch.manual_seed(seed)
+    u, s, v = svd(matrix := torch.randn(9, 7))
+    fixed = with_fixed_signs(Spectrum(-u, s, -v))
+    assert torch.equal(fixed.v, with_fixed_signs(Spectrum(u, s, v)).v)
+    oracle.assert_close(fixed.u * s @ fixed.v.T, matrix)

@@ -42,6 +42,7 @@ def test_either_form_gives_its_halves_back(seed, layout):
         (layout.difference_form, {}, 1e-6),
         (layout.difference_form, {"A": halves["A"][0], "B": frozen["B"]}, 0),
         (layout.difference_form, frozen | {"B": halves["B"][0]}, 1e-6),  # not what it was made from
+        (layout.difference_form, {"A": torch.ones(2, 2)}, 1e-6),
     ):
         found = layout.halves_of({side: join(side, *pair) for side, pair in halves.items()}, unrounded)
         torch.testing.assert_close(found, halves, atol=error, rtol=0)
