@@ -76,7 +76,7 @@ def test_the_sampled_positions_are_those_of_released_checkpoints():
 def turned(angles, quantised=False, shape=(2, 2)):
     """Layers whose distance from those of angle 0 is about their angle."""
     return {
-        n: Sample.of(shape, [math.cos(a), math.sin(a)], quantised)
+        n: Sample.of(shape, [0.02 * math.cos(a), 0.02 * math.sin(a)], quantised)
         for n, a in zip("abc", angles, strict=False)
     }
 

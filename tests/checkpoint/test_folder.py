@@ -3,6 +3,7 @@
 import json
 import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,8 +12,11 @@ from safetensors.torch import save_file
 import loraga
 from loraga import LoraGAError, LoraGAWarning
 from loraga.checkpoint.diffusers_files import WEIGHTS_FILE as DIFFUSERS_FILE
+from loraga.checkpoint.fingerprint import Sample
 from loraga.checkpoint.folder import Checkpoint, check_same_size
 from loraga.checkpoint.locations import check_vacant, local_folder, new_folder, writing
+from loraga.checkpoint.record import Record
+from loraga.checkpoint.sizes import resized
 
 CONFIG = {"peft_type": "LORA", "r": 2, "lora_alpha": 6}
 
@@ -175,3 +179,37 @@ def test_only_a_failure_to_write_is_called_one(tmp_path):
         (tmp_path / "no/file").touch()
     with pytest.raises(RuntimeError, match="size of tensor"), writing(tmp_path):
         torch.ones(2).add(torch.ones(3))
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_is_named_in_place_of_torch_s_message(tmp_path):
+    with pytest.raises(LoraGAError, match="the disk is full"), writing(tmp_path):
+        torch.save(torch.ones(10**5), "/dev/full")
+
+
+def test_each_incomplete_step_is_named_as_it_is_skipped(tmp_path):
+    steps = [adapter(tmp_path / f"checkpoint-{step}", when=step) for step in (1, 2, 3, 4)]
+    (steps[2] / "trainer_state.json").unlink()
+    (steps[3] / "adapter_model.safetensors").unlink()
+    with pytest.warns(LoraGAWarning) as caught:
+        assert Checkpoint.find(tmp_path).folder == steps[1]
+    assert [str(each.message).partition(",")[0] for each in caught] == [
+        f"Skipping {steps[i]}" for i in (3, 2)
+    ]
+    with pytest.raises(LoraGAError, match="is missing"):
+        Checkpoint.find(steps[3])
+
+
+def test_the_default_adapter_is_taken_from_among_several(tmp_path):
+    adapter(adapter(tmp_path) / "maths")
+    assert Checkpoint.find(tmp_path).folder == tmp_path
+
+
+def test_a_record_comes_back_whole_and_must_match_its_config(tmp_path):
+    record = Record(resized(CONFIG, 0.5), {"iters": 3}, {"layer": Sample.of((3, 5), [1, 2, 3])})
+    record.write(adapter(tmp_path))
+    found = Checkpoint.find(tmp_path)
+    assert found.record == record and found.base_fingerprint == record.fingerprint
+    assert "LoRA-GA, format 2" in loraga.inspect(tmp_path)
+    with pytest.raises(LoraGAError, match="left over from another run"):
+        Checkpoint.find(adapter(tmp_path, lora_alpha=7))

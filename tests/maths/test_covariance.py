@@ -84,3 +84,9 @@ def test_the_whitener_and_its_traces_are_those_of_the_dense_matrices():
 
 def test_a_covariance_of_zero_is_not_whitened():
     assert not Whitener.of(Eigenpairs(torch.eye(6)[:, :3], torch.zeros(3), torch.tensor(0.0)), 1).shrink.any()
+
+
+def test_the_trace_of_unweighted_rows_is_their_squared_norm_and_half_of_the_pairs_are_kept():
+    gradient = torch.randn(6, 10)
+    pairs = next(summaries([summed(InputCovariance, [Whole(gradient)])], CPU))[1]
+    assert float(pairs.trace) == pytest.approx(float(gradient.square().sum())) and len(pairs.values) == 5

@@ -1,11 +1,14 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchmarks.counts import counted
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
 from loraga.maths.lowrank import Spectrum, basis_of, svd, svd_of_product, with_fixed_signs
-from loraga.maths.sketches import random_basis, summaries
+from loraga.maths.sketches import random_basis, settle, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
 from tests import oracle
 
@@ -138,3 +141,33 @@ def test_fixed_signs_do_not_depend_on_the_svd_s_own(seed):
     fixed = with_fixed_signs(Spectrum(-u, s, -v))
     assert torch.equal(fixed.v, with_fixed_signs(Spectrum(u, s, v)).v)
     oracle.assert_close(fixed.u * s @ fixed.v.T, matrix)
+
+
+@pytest.mark.parametrize("cls", [Exact, Streaming])
+def test_a_block_is_scaled_by_its_factor(cls):
+    terms = decaying_terms(0, 30, 20, count=2, rows=3)
+    estimator = summed(cls, terms)
+    estimator.state = estimator.as_block_of(30, 20, (slice(None), slice(None)), 3)
+    oracle.assert_close(dense(estimator).double(), 3 * true_sum(terms), 1e-4)
+
+
+@pytest.mark.parametrize(("rank", "width"), [(8, 40), (64, 160), (512, 300)])
+def test_the_state_is_as_wide_as_the_manual_says(rank, width):
+    assert Streaming.state_shapes(400, 300, rank) == [(400, width), (300, width)]
+
+
+@pytest.mark.parametrize(("cls", "early"), [(Streaming, 8), (RoughStreaming, 1)])
+def test_only_the_early_terms_are_factorised_as_they_are_added(cls, early):
+    estimator, factorised = summed(cls, []), []
+    for term in decaying_terms(0, 50, 40, count=10, rows=4):
+        factorised.append(counted(partial(estimator.add, term))["factorisations"] > 0)
+        settle([estimator])
+    assert factorised == [True] * early + [False] * (10 - early)
+
+
+def test_the_state_is_on_the_term_s_device_unless_it_is_offloaded():
+    meta = torch.device("meta")
+    for offload, device in (False, meta), (True, CPU):
+        estimator = Streaming(rank=2, seed=0, offload=offload)
+        estimator.state = estimator.zero_state(9, 9, meta)
+        assert estimator.state[0].device == estimator.zero_state(9, 9)[0].device == device
