@@ -88,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
 
     demo = command("demo", _demo, "train a small model briefly, with loraga and with plain LoRA")
     demo.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="default: %(default)s")
-    demo.add_argument("--steps", type=int, default=12, help="default: %(default)s")
+    demo.add_argument("--steps", type=int, default=8, help="default: %(default)s")
     demo.add_argument("--out", type=Path, default=Path("out/demo"), help="default: %(default)s")
     return parser
 

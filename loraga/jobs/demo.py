@@ -16,7 +16,7 @@ from loraga.jobs.progress import Curves, plot
 from loraga.jobs.train import Run, fit
 
 BATCH_SIZE = 16
-HELD_OUT_ROWS = 48
+HELD_OUT_ROWS = 32
 MOST_STEPS = 10_000
 LORA_RATES = (1.5e-3, 3e-3, 6e-3)
 
