@@ -65,7 +65,7 @@ def plot(curves: dict[str, Curve], path: Path, label: str = "loss") -> bool:
             axes.plot(list(curve), list(curve.values()), marker="o", markersize=3, label=name)
     axes.set(xlabel="training step", ylabel=label, yscale="log")
     # A log axis would write 3 as 3 × 10⁰.
-    plain = import_extra("matplotlib.ticker", "plot").FormatStrFormatter("%g")
+    plain = "{x:g}"
     axes.yaxis.set_major_formatter(plain)
     if axes.get_ylim()[1] < 10 * axes.get_ylim()[0]:
         axes.yaxis.set_minor_formatter(plain)
