@@ -48,12 +48,15 @@ STACKS = {
 }
 
 
-def run(name, base, out, **more):
+def run(name, recipe, base, out, **more):
     words, changes = STACKS[name]
     config = yaml.safe_load((ROOT / f"configs/stacks/{name}.yaml").read_text())
     config |= STEPS | changes(str(base), out) | {"output_dir": str(out)} | more
+    options = {"recipe": recipe, "lr": "auto"}
+    if "loraga" in config:
+        config["loraga"] |= {"recipe": recipe} if recipe == "whitened" else options
     out.with_suffix(".yaml").write_text(yaml.safe_dump(config))
-    environment = os.environ | {"PYTHONPATH": str(ROOT / ".stacks" / name), "LORAGA": '{"lr": "auto"}'}
+    environment = os.environ | {"PYTHONPATH": str(ROOT / ".stacks" / name), "LORAGA": json.dumps(options)}
     environment |= {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DISABLE_VERSION_CHECK": "0"}
     command = [sys.executable, "-m", *words, str(out.with_suffix(".yaml"))]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -61,18 +64,19 @@ def run(name, base, out, **more):
     return out / "checkpoint-4"
 
 
+@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
 @pytest.mark.parametrize("name", STACKS)
-def test_a_trainer_s_own_command_line(name, model_folder, tmp_path):
-    whole = run(name, model_folder, tmp_path / "whole")
-    again = run(
-        name, model_folder, tmp_path / "again", resume_from_checkpoint=str(whole.with_name("checkpoint-2"))
-    )
+def test_a_trainer_s_own_command_line(name, recipe, model_folder, tmp_path):
+    whole = run(name, recipe, model_folder, tmp_path / "whole")
+    halfway = str(whole.with_name("checkpoint-2"))
+    again = run(name, recipe, model_folder, tmp_path / "again", resume_from_checkpoint=halfway)
 
     history = json.loads((whole / "trainer_state.json").read_text())["log_history"]
     losses = [log["loss"] for log in history if "loss" in log]
     assert len(losses) == 4
-    optimizer = torch.load(whole / "optimizer.pt", weights_only=True)
-    assert "basis" in optimizer["state"][0]
+    optimizer = torch.load(again / "optimizer.pt", weights_only=True)
+    assert ("basis" in optimizer["state"][0]) == (recipe == "whitened")
+    assert {min(state["exp_avg"].shape) for state in optimizer["state"].values()} == {8}
     assert (
         optimizer["param_groups"][0]["betas"] == (0.6, 0.95)
         and optimizer["param_groups"][0]["initial_lr"] != 1e-4
@@ -80,7 +84,7 @@ def test_a_trainer_s_own_command_line(name, model_folder, tmp_path):
 
     resumed = loraga.resume(tiny.llama(vocab_size=260), again)
     assert (tiny.logits(resumed) - tiny.logits(tiny.llama(vocab_size=260))).abs().max() > 3e-3
-    assert {layer.init for layer in loraga.report(resumed).layers} == {"whitened"}
+    assert {layer.init for layer in loraga.report(resumed).layers} == {recipe}
     oracle.assert_close(
         tiny.logits(oracle.stock_load(tiny.llama(vocab_size=260), whole)), tiny.logits(resumed.eval()), 1e-4
     )
