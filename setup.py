@@ -1,18 +1,22 @@
 """PyPI shows the README by itself, where relative links lead nowhere."""
 
+import os
 import re
 from pathlib import Path
 
 from setuptools import setup
 
-# Where the repository's files are served, ending in "/". Until it has a public home, links become plain text.
-FILES_URL = ""
+# GitHub's workflows set both. A build without them has no address to link to, and keeps only the text.
+REPOSITORY, COMMIT = os.environ.get("GITHUB_REPOSITORY"), os.environ.get("GITHUB_SHA")
 
 
 def for_pypi(link: re.Match[str]) -> str:
-    if FILES_URL:
-        return f"{link['picture']}[{link['text']}]({FILES_URL}{link['path']})"
-    return "" if link["picture"] else link["text"]
+    if not (REPOSITORY and COMMIT):
+        return "" if link["picture"] else link["text"]
+    view = "raw" if link["picture"] else "blob"
+    return (
+        f"{link['picture']}[{link['text']}](https://github.com/{REPOSITORY}/{view}/{COMMIT}/{link['path']})"
+    )
 
 
 readme = Path("README.md").read_text(encoding="utf-8")

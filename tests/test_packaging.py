@@ -1,6 +1,8 @@
 """The notebooks, and the package as users install it."""
 
+import email
 import os
+import re
 import site
 import subprocess
 import sys
@@ -11,6 +13,7 @@ from pathlib import Path
 import nbclient
 import nbformat
 import pytest
+import readme_renderer.markdown
 
 ROOT = Path(__file__).parents[1]
 pytestmark = pytest.mark.slow
@@ -26,6 +29,16 @@ def test_a_notebook_runs_and_plots(path, model_folder, monkeypatch):
     assert any("image/png" in output.get("data", {}) for output in outputs)
 
 
+def check_links(description):
+    """In the page that PyPI's own renderer makes, each of the README's files is there at its commit."""
+    page, home = readme_renderer.markdown.render(description), "https://github.com/owner/loraga"
+    relative = re.findall(r"\]\((?!http)(.*?)\)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    pictures = re.findall(f'<img src="{home}/raw/c0ffee/(.*?)"', page)
+    pages = re.findall(f'<a href="{home}/blob/c0ffee/(.*?)"', page)
+    assert pictures == ["docs/demo.png"] and sorted(pictures + pages) == sorted(relative)
+    assert all((ROOT / path).is_file() for path in relative)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
     def run(*words):
@@ -36,6 +49,7 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
         return done.stdout
 
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment |= {"GITHUB_REPOSITORY": "owner/loraga", "GITHUB_SHA": "c0ffee"}
     package = f"git+file://{ROOT}"
     if source == "wheel":
         run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # the wheel is built from the sdist
@@ -45,7 +59,7 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
             (metadata,) = (
                 wheel.read(name).decode() for name in wheel.namelist() if name.endswith("METADATA")
             )
-        assert "loraga train" in metadata and "](docs/" not in metadata
+        check_links(email.message_from_string(metadata).get_payload())
     venv.create(tmp_path / "env", with_pip=True)
     run("env/bin/pip", "install", "--no-deps", package)
     # Borrow the dependencies, so as not to install torch again. The editable install does not come along.
