@@ -8,6 +8,5 @@ arms:
   lora: {method: lora, lr: 3.2e-3}
   lora-betas: {method: lora, lr: 3.2e-3, betas: [[0.8, 0.975]]}
   whitened: {method: loraga, options: &ours {recipe: whitened, iters: 16}}
-  low-momentum: {method: loraga, options: *ours, betas: [[0.6, 0.95]]}
   rate-doubled: {method: loraga, options: {<<: *ours, rate_times: 2}}
   rate-halved: {method: loraga, options: {<<: *ours, rate_times: 0.5}}

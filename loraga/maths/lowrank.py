@@ -8,6 +8,8 @@ from torch import Tensor
 # For `basis_of`, in fp64: above the Gram matrix's rounding, and far below fp32's.
 BASIS_SHIFT = 1e-13
 BASIS_NUDGE = 2e-8
+# Each lifts a small singular value by half, so that noise cannot be lifted more than five times.
+EVENING_STEPS = 4
 
 
 class Spectrum(NamedTuple):
@@ -57,6 +59,25 @@ def basis_of(columns: Tensor, random: Tensor) -> Tensor:
     lengths = torch.linalg.vector_norm(columns, dim=-2, keepdim=True)
     nudged = torch.addcmul(columns, random.to(columns), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
     return nudged @ orthonormaliser(nudged.mT @ nudged, BASIS_SHIFT)
+
+
+def evened(rows: Tensor) -> Tensor:
+    """[r, d] rows with the same singular vectors and the same norm, and singular values nearer each other.
+
+    Newton-Schulz steps on the [r, r] Gram matrix, so there is no factorisation, and nothing to wait for.
+    """
+    tiny = torch.finfo(rows.dtype).tiny
+    gram = rows @ rows.mT
+    gram = gram / _trace(gram).clamp(min=tiny)
+    mixer = identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    for _ in range(EVENING_STEPS):
+        step = 1.5 * identity - 0.5 * gram
+        mixer, gram = step @ mixer, step @ gram @ step
+    return (mixer * _trace(gram).clamp(min=tiny).rsqrt()) @ rows
+
+
+def _trace(square: Tensor) -> Tensor:
+    return square.diagonal(dim1=-2, dim2=-1).sum(-1)[..., None, None]
 
 
 def _inverse_lengths(squares: Tensor) -> Tensor:

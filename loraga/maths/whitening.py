@@ -17,7 +17,7 @@ class Whitener(NamedTuple):
     """The symmetric matrix `I + basis · diag(shrink) · basisᵀ`, or a stack of them."""
 
     basis: Tensor  # [d, k]
-    shrink: Tensor  # [k], from -1 to 0
+    shrink: Tensor  # [k], from -1 to 0 unless it is an inverse
 
     @classmethod
     def identity(cls, length: int) -> "Whitener":
@@ -25,15 +25,22 @@ class Whitener(NamedTuple):
         return cls(torch.zeros(length, width), torch.zeros(width))
 
     @classmethod
-    def of(cls, pairs: Eigenpairs, power: float) -> "Whitener":
-        """At power 1 the leading directions end with twice the variance of the others."""
-        excess = (pairs.values / mean_of_the_rest(pairs)).clamp(min=1)
+    def of(cls, pairs: Eigenpairs, power: float, leading: int | None = None) -> "Whitener":
+        """At power 1 the leading directions end with twice the variance of the others. With `leading`, only
+        so many are shrunk, and only towards the next."""
+        level = mean_of_the_rest(pairs)
+        if leading is not None and leading < len(pairs.values):
+            level = torch.maximum(level, pairs.values[leading])
+        excess = (pairs.values / level).clamp(min=1)
         return cls(pairs.vectors, ((1 + excess) / 2) ** (-power / 2) - 1)
 
     def __call__(self, rows: Tensor) -> Tensor:
         """`rows · P`, for [n, d] rows."""
         basis = self.basis.to(rows)
         return rows + (rows @ basis * self.shrink.to(rows)[..., None, :]) @ basis.mT
+
+    def inverse(self) -> "Whitener":
+        return Whitener(self.basis, 1 / (1 + self.shrink) - 1)
 
 
 def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:

@@ -1,7 +1,8 @@
 """Adam with Nesterov's momentum, in partly whitened coordinates.
 
 With `A = Ã · Pa` and `B = Pb · B̃`, this is NAdam on Ã and B̃. The model keeps A and B themselves, so the
-gradients are multiplied by P on the way in, and the updates on the way out.
+gradients are multiplied by P on the way in, and the updates on the way out. An update's singular values are
+evened out first, or one direction would take most of a step, and the other ranks would idle.
 """
 
 from collections import defaultdict
@@ -15,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from loraga.distributed.sharding import compute_device, local, sharded_like, whole
 from loraga.errors import warn
 from loraga.maths.halves import SIDES, Layout
+from loraga.maths.lowrank import evened
 from loraga.maths.whitening import Whitener
 from loraga.model.snapshot import full_precision
 
@@ -60,7 +62,7 @@ class WhitenedAdam(torch.optim.Optimizer):
             gradients = [self._whitened(stack, [p.grad for p in stack]) for _, stack in stacks]
             self._clip(gradients)
             for group, stack in stacks:
-                updates = self._whitened(stack, self._adam(group, stack, gradients.pop(0)))
+                updates = self._whitened(stack, self._adam(group, stack, gradients.pop(0)), even=True)
                 values = [local(parameter) for parameter in stack]
                 if group["weight_decay"]:
                     torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
@@ -103,7 +105,7 @@ class WhitenedAdam(torch.optim.Optimizer):
                 stacks[key].append(parameter)
         return list(stacks.values())
 
-    def _whitened(self, stack: list[Tensor], tensors: list[Any]) -> list[Tensor]:
+    def _whitened(self, stack: list[Tensor], tensors: list[Any], even: bool = False) -> list[Tensor]:
         """New tensors, in the Parameters' own shapes and shards."""
         first, dtype = self.state[stack[0]], self.state[stack[0]]["exp_avg"].dtype
         if "basis" not in first:
@@ -111,6 +113,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         side, layout = SIDES[first["side"]], Layout(first["experts"], first["groups"])
         whitener = Whitener(*(torch.cat([self.state[p][name] for p in stack]) for name in Whitener._fields))
         rows = layout.as_rows(side, torch.stack(list(map(whole, tensors))).to(dtype))
+        rows = evened(rows) if even else rows
         packed = layout.from_rows(side, whitener(rows), stack[0].shape)
         return [sharded_like(each, stack[0]) for each in packed.unbind()]
 

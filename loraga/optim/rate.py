@@ -8,14 +8,14 @@ from loraga.model.subject import Subject
 
 WARMUP = 0.05
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
-WHITENED_STEP, LORA_GA_STEP = 0.03, 0.009
+WHITENED_STEP, LORA_GA_STEP = 0.035, 0.009
 # They were fitted near this rank, width and length.
 RANK, WIDTH, STEPS = 8, 576, 32
 # Beyond this many tokens in a step, more of them hardly allow a higher rate.
 NOISY_TOKENS = 500
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
-# One step may change a row of A by this much. A row starts at a length of 0.58 or less.
+# One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
 # Without the whitened step, the same init bears less.
 SHARE_FOR_PLAIN_ADAM = 0.6

@@ -53,7 +53,8 @@ def all_factors(targets: list[Target], estimate: Estimate, settings: Settings, t
             factors = found[sums.target, sums.index]
             shared = broadcast_all(factors.tensors(), sums.owner, team)
             found[sums.target, sums.index] = factors.with_tensors(shared)
-    return found
+    balanced = recipe.balanced([matrix(*block) for block in found], list(found.values()))
+    return dict(zip(found, balanced, strict=True))
 
 
 def steepness(factors: FactorsByBlock, samples: dict[str, Sample]) -> float:

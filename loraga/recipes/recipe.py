@@ -82,6 +82,10 @@ class Recipe(ABC):
     def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
         """Called only for a gradient that is not zero, with room for `directions(rank)` on both sides."""
 
+    def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
+        """A last look at all of a model's starts together."""
+        return factors
+
     def directions(self, rank: int) -> int:
         """How many of the gradient's singular vectors it uses."""
         return 2 * rank if self.has_offset else rank

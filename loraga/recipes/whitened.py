@@ -5,17 +5,25 @@ It also returns the gentler whiteners in whose coordinates `optim.WhitenedAdam` 
 
 import math
 from dataclasses import replace
+from statistics import median
 
 import torch
+from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs
-from loraga.maths.lowrank import svd_of_product
+from loraga.maths.lowrank import Spectrum, orthonormal, svd_of_product
 from loraga.maths.whitening import Whitener, share_left, variance_along
 from loraga.recipes.recipe import Factors, Matrix, Need, Recipe, Statistics, leading_values, leading_vectors
 from loraga.settings import Settings
 
 # A step that is whitened more than this magnifies the noise of a small batch.
-INIT_POWER, STEP_POWER = 1, 0.3
+INPUT_POWER, OUTPUT_POWER, STEP_POWER = 1, 0.5, 0.3
+# Full whitening hides the inputs' common features from A, and what depends on those is then learned late.
+# So half of A's rows are whitened only in the few leading directions, and may read this much louder.
+FEW_DIRECTIONS, MOST_LOUDNESS = 8, 2.5
+ROW_LENGTH = 0.45  # before the whitening. PEFT's own start has 0.58
+# A layer that the loss hardly feels may only have seen few tokens, as a rare expert does.
+MOST_GROWTH = 2
 
 
 class Whitened(Recipe):
@@ -27,30 +35,66 @@ class Whitened(Recipe):
 
     def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
         (u, s, v), inputs, outputs = statistics.gradient, statistics.inputs, statistics.outputs
-        on_inputs = _whitener(inputs, matrix.d_in, INIT_POWER)
-        on_outputs = _whitener(outputs, matrix.d_out, INIT_POWER)
-        whitened = svd_of_product(on_outputs((u * (s / s[0])).T).T, on_inputs(v.T).T)
-        left, right = leading_vectors(whitened, matrix.rank, matrix.generator)
-        a, b = torch.zeros_like(right.T), torch.zeros_like(left)
+        on_outputs = _whitener(outputs, matrix.d_out, OUTPUT_POWER)
+        left = on_outputs((u * (s / s[0])).T).T
+        a, b = u.new_zeros(matrix.rank, matrix.d_in), u.new_zeros(matrix.d_out, matrix.rank)
         for_a, for_b = (
             _whitener(inputs, matrix.d_in, STEP_POWER),
             _whitener(outputs, matrix.d_out, STEP_POWER),
         )
         sensitivity = torch.zeros(2)
-        # Before the whitening, the vectors get the norm that they have in PEFT's own start.
-        if matrix.zero_side == "A":
-            b = on_outputs(left.T).T * math.sqrt(matrix.d_out)
+        if matrix.zero_side == "A":  # the columns start with the norm that they have in PEFT's own start
+            vectors, _ = leading_vectors(svd_of_product(left, v), matrix.rank, matrix.generator)
+            b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out)
         elif inputs is not None and outputs is not None:
-            a = on_inputs(right.T) / math.sqrt(3)
+            a = ROW_LENGTH * _rows_of_a(left, v, inputs, matrix)
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
             to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
             sensitivity = torch.stack([to_a_step, inputs.trace])
         values = leading_values(statistics.gradient, 2 * matrix.rank)
         return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b})
 
+    def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
+        """The layers that the loss feels most limit the rate for all, so each A is scaled half of the way to
+        the median layer's effect. What the user's ranks and alphas ask for is left as it is."""
+        effects = [
+            math.sqrt(max(0, float(found.sensitivity[0])) / matrix.rank) / (abs(matrix.scaling) or 1)
+            for matrix, found in zip(matrices, factors, strict=True)
+        ]
+        usual = median([effect for effect in effects if effect] or [0])
+        growths = [min(MOST_GROWTH, math.sqrt(usual / effect)) if effect else 1 for effect in effects]
+        return [
+            replace(found, a=found.a.mul_(by), sensitivity=found.sensitivity * torch.tensor([by**2, 1]))
+            for found, by in zip(factors, growths, strict=True)
+        ]
+
     def fallback(self, matrix: Matrix) -> Factors:
         unchanged = Whitener.identity(matrix.d_in), Whitener.identity(matrix.d_out)
         return replace(super().fallback(matrix), whiteners={"A": unchanged[0], "B": unchanged[1]})
+
+
+def _rows_of_a(left: Tensor, right: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
+    """From the gradient `left · rightᵀ`: the mildly whitened rows, and then the fully whitened ones."""
+    mild, full = Whitener.of(inputs, INPUT_POWER, FEW_DIRECTIONS), Whitener.of(inputs, INPUT_POWER)
+    count = matrix.rank // 2
+    common = mild(_leading_rows(svd_of_product(left, mild(right.T).T), count, matrix))
+    # The other rows come from what those leave of the gradient, so that no row repeats another.
+    taken, whitened = orthonormal(full.inverse()(common).T), full(right.T).T
+    rest = svd_of_product(left, whitened - taken @ (taken.T @ whitened))
+    # With the taken directions in front, noise is told from signal, and padding avoids them too.
+    size = torch.maximum(rest.s[0], (left @ (whitened.T @ taken)).norm()).expand(count)
+    both = Spectrum(
+        torch.cat([rest.u[:, :count], rest.u], 1), torch.cat([size, rest.s]), torch.cat([taken, rest.v], 1)
+    )
+    rare = full(_leading_rows(both, matrix.rank, matrix)[count:])
+    if count:
+        loudness = (variance_along(inputs, common) / count * len(rare) / variance_along(inputs, rare)).sqrt()
+        common = common * (MOST_LOUDNESS / loudness).clamp(max=1)
+    return torch.cat([common, rare])
+
+
+def _leading_rows(spectrum: Spectrum, count: int, matrix: Matrix) -> Tensor:
+    return leading_vectors(spectrum, count, matrix.generator)[1].T if count else spectrum.v[:, :0].T
 
 
 def _whitener(pairs: Eigenpairs | None, length: int, power: float) -> Whitener:

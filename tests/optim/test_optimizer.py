@@ -25,8 +25,16 @@ class InCoordinates(nn.Module):
         return self.start + (change @ self.whitener if self.side == "A" else self.whitener @ change)
 
 
+def evened(update):
+    u, s, vh = torch.linalg.svd(update, full_matrices=False)
+    lifted = s / s.norm()
+    for _ in range(4):
+        lifted = 1.5 * lifted - 0.5 * lifted**3
+    return u * (lifted * s.norm() / lifted.norm()) @ vh
+
+
 @pytest.mark.parametrize("loss_scale", [1, 100], ids=["unclipped", "clipped"])
-def test_it_is_torch_s_nadam_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
+def test_it_is_torch_s_nadam_evened_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
     model = tiny.initialised(**WHITENED)
     model.save_pretrained(tmp_path)
     twin = copy.deepcopy(model)
@@ -44,9 +52,13 @@ def test_it_is_torch_s_nadam_on_the_reparametrised_factors(loss_scale, batches, 
         for each in (model, twin):
             (loss_scale * each(**batch).loss).backward()
         assert (nn.utils.clip_grad_norm_(changes, 1) > 1) == (loss_scale > 1)
+        before = [change.detach().clone() for change in changes]
         for optimizer in (ours, stock):
             optimizer.step()
             optimizer.zero_grad()
+        for change, start in zip(changes, before, strict=True):
+            if (update := change.data - start).any():  # A's first gradient is zero
+                change.data = start + evened(update)
     assert (tiny.logits(model) - tiny.logits(tiny.llama())).abs().max() > 0.01
     oracle.assert_close(tiny.logits(model), tiny.logits(twin))
 

@@ -37,10 +37,11 @@ def dense_statistics(base, name, data):
     return sums
 
 
-def dense_whitener(covariance, power):
+def dense_whitener(covariance, power, leading=None):
     values, vectors = (part.flip(-1) for part in torch.linalg.eigh(covariance))
     kept = min(32, len(values) // 2)
     rest = max(values[kept:].sum(), 0.05 * values.sum()) / (len(values) - kept)
+    rest = rest if leading is None else max(rest, values[leading])
     gains = ((1 + (values[:kept] / rest).clamp(min=1)) / 2) ** (-power / 2) - 1
     return torch.eye(len(values)) + vectors[:, :kept] * gains @ vectors[:, :kept].T
 
@@ -78,11 +79,55 @@ def test_a_and_the_whiteners_follow_the_formulas(estimator, tmp_path):
     model.save_pretrained(tmp_path)
     oracle.assert_close(saved_whitener(tmp_path, "layer", "A"), dense_whitener(c, 0.3), 0.01)
     oracle.assert_close(saved_whitener(tmp_path, "layer", "B"), dense_whitener(h, 0.3), 0.01)
-    on_inputs = dense_whitener(c, 1)
-    expected = torch.linalg.svd(dense_whitener(h, 1) @ gradient @ on_inputs).Vh[:4] @ on_inputs / 3**0.5
-    a = model.get_base_model().layer.lora_A["default"].weight.detach().double()
+    expected, a = dense_a(gradient, c, h, 4), a_of(model.get_base_model().layer)
     assert oracle.overlap(a.T, expected.T) > (0.999 if estimator == "exact" else 0.95)
-    assert float(a.norm()) == pytest.approx(float(expected.norm()), rel=0.02 if estimator == "exact" else 0.1)
+    for rows in (slice(0, 2), slice(2, 4)):
+        found, wanted = float(a[rows].norm()), float(expected[rows].norm())
+        assert found == pytest.approx(wanted, rel=0.02 if estimator == "exact" else 0.1)
+
+
+def a_of(layer):
+    return layer.lora_A["default"].weight.detach().double()
+
+
+def dense_a(gradient, c, h, rank):
+    gradient, mild, full = dense_whitener(h, 0.5) @ gradient, dense_whitener(c, 1, 8), dense_whitener(c, 1)
+    common = torch.linalg.svd(gradient @ mild).Vh[: rank // 2] @ mild
+    taken = common @ full.inverse()
+    rest = gradient @ full @ (torch.eye(len(c)) - taken.pinverse() @ taken)
+    rare = torch.linalg.svd(rest).Vh[: rank - rank // 2] @ full
+    loudness = ((common @ c @ common.T).diag().mean() / (rare @ c @ rare.T).diag().mean()).sqrt()
+    return 0.45 * torch.cat([common * min(1, 2.5 / loudness), rare])
+
+
+class Branches(nn.Module):
+    """The same layer several times, which the loss feels in proportion to `gains`."""
+
+    def __init__(self, gains):
+        super().__init__()
+        self.gains, self.layers = gains, nn.ModuleList(nn.Linear(80, 80) for _ in gains)
+
+    def forward(self, x, dy):
+        losses = (gain * (layer(x) * dy).sum() for gain, layer in zip(self.gains, self.layers, strict=True))
+        return type("Output", (), {"loss": sum(losses)})
+
+
+def test_a_layer_that_the_loss_feels_more_gets_a_shorter_a_whatever_its_alpha():
+    config = tiny.lora(target_modules=list("01234"), alpha_pattern={"1": 100})
+    model = tiny.initialised(Branches([16, 1, 1, 1 / 2, 1 / 64]), stepped_spectrum()[1], config, **WHITENED)
+    lengths = [float(a_of(layer).norm()) for layer in model.get_base_model().layers]
+    assert [length / lengths[2] for length in lengths] == pytest.approx([1 / 4, 1, 1, 2**0.5, 2], rel=1e-3)
+
+
+@pytest.mark.parametrize("rank", [1, 2, 5, 8])
+@pytest.mark.parametrize("tokens", [1, 3, 2000])
+def test_no_row_of_a_repeats_another(tokens, rank):
+    """With white inputs, the mild and the full whitening choose the same directions."""
+    torch.manual_seed(0)
+    data = [{"x": torch.randn(tokens, 80), "dy": torch.randn(tokens, 80)}]
+    model = tiny.initialised(Branches([1]), data, tiny.lora(r=rank, target_modules=["0"]), **WHITENED)
+    rows = nn.functional.normalize(a_of(model.get_base_model().layers[0]))
+    assert torch.linalg.svdvals(rows)[-1] > 0.5
 
 
 def test_the_model_is_a_stock_lora_that_starts_as_the_base(tmp_path):
