@@ -15,7 +15,6 @@ arms:
   # What each part is worth, each at its best rate.
   init-alone: {method: init-alone, options: *ours, lr: 4.6e-3, betas: [[0.6, 0.95]]}
   step-alone: {method: step-alone, options: *ours, lr: 6.8e-3}
-  trainer-betas: {method: loraga, options: *ours, lr: 6.8e-3, betas: [[0.9, 0.999]]}
   lora-ga: {method: loraga, options: {iters: 8}}
   lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 8, rate_times: 0.5}}
