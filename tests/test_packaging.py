@@ -59,6 +59,7 @@ def test_an_install_outside_the_checkout(source, model_folder, tmp_path):
             (metadata,) = (
                 wheel.read(name).decode() for name in wheel.namelist() if name.endswith("METADATA")
             )
+        assert "loraga train" in metadata and "](docs/" not in metadata
         check_links(email.message_from_string(metadata).get_payload())
     venv.create(tmp_path / "env", with_pip=True)
     run("env/bin/pip", "install", "--no-deps", package)

@@ -16,7 +16,7 @@ from loraga.maths.whitening import Whitener, share_left, variance_along
 from loraga.recipes.recipe import Factors, Matrix, Need, Recipe, Statistics, leading_values, leading_vectors
 from loraga.settings import Settings
 
-# A step that is whitened more than this magnifies the noise of a small batch.
+# A step that is whitened more than STEP_POWER magnifies the noise of a small batch.
 INPUT_POWER, OUTPUT_POWER, STEP_POWER = 1, 0.5, 0.3
 # Full whitening hides the inputs' common features from A, and what depends on those is then learned late.
 # So half of A's rows are whitened only in the few leading directions, and may read this much louder.

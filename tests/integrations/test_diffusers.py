@@ -125,7 +125,9 @@ def test_a_failure_changes_nothing():
     "options",
     [
         {"lr": 2e-2},
-        pytest.param({}, marks=pytest.mark.xfail(strict=True, reason="the chosen rate is several times too low")),
+        pytest.param(
+            {}, marks=pytest.mark.xfail(strict=True, reason="the chosen rate is several times too low")
+        ),
     ],
 )
 def test_fine_tuning_a_model_that_was_trained_from_scratch(options):
