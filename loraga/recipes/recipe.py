@@ -113,10 +113,11 @@ def leading_values(spectrum: Spectrum, count: int) -> Tensor:
 def leading_vectors(spectrum: Spectrum, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
     """The left and the right ones. Directions that the spectrum lacks are drawn at random."""
     u, _, v = with_fixed_signs(spectrum.leading(gradient_rank(spectrum.s[:count])))
-    return _completed(u, count, generator), _completed(v, count, generator)
+    return completed(u, count, generator), completed(v, count, generator)
 
 
-def _completed(basis: Tensor, width: int, generator: Generator) -> Tensor:
+def completed(basis: Tensor, width: int, generator: Generator) -> Tensor:
+    """Orthonormal columns, filled up to `width` with random ones."""
     known = basis.shape[1]
     if known == width:
         return basis

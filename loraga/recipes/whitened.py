@@ -8,12 +8,22 @@ from dataclasses import replace
 from statistics import median
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from loraga.maths.covariance import Eigenpairs
-from loraga.maths.lowrank import Spectrum, orthonormal, svd_of_product
+from loraga.maths.lowrank import orthonormal, svd, svd_of_product, with_fixed_signs
 from loraga.maths.whitening import Whitener, share_left, variance_along
-from loraga.recipes.recipe import Factors, Matrix, Need, Recipe, Statistics, leading_values, leading_vectors
+from loraga.recipes.recipe import (
+    RANK_TOLERANCE,
+    Factors,
+    Matrix,
+    Need,
+    Recipe,
+    Statistics,
+    completed,
+    leading_values,
+    leading_vectors,
+)
 from loraga.settings import Settings
 
 # A step that is whitened more than STEP_POWER magnifies the noise of a small batch.
@@ -47,7 +57,7 @@ class Whitened(Recipe):
             vectors, _ = leading_vectors(svd_of_product(left, v), matrix.rank, matrix.generator)
             b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out)
         elif inputs is not None and outputs is not None:
-            a = ROW_LENGTH * _rows_of_a(left, v, inputs, matrix)
+            a = ROW_LENGTH * _rows_of_a(torch.linalg.qr(left, mode="r").R @ v.T, inputs, matrix)
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
             to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
             sensitivity = torch.stack([to_a_step, inputs.trace])
@@ -73,28 +83,29 @@ class Whitened(Recipe):
         return replace(super().fallback(matrix), whiteners={"A": unchanged[0], "B": unchanged[1]})
 
 
-def _rows_of_a(left: Tensor, right: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
-    """From the gradient `left · rightᵀ`: the mildly whitened rows, and then the fully whitened ones."""
+def _rows_of_a(gradient: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
+    """The mildly whitened rows, and then the fully whitened ones.
+
+    `gradient` is [k, d_in], with the whole gradient's singular values and right vectors.
+    """
     mild, full = Whitener.of(inputs, INPUT_POWER, FEW_DIRECTIONS), Whitener.of(inputs, INPUT_POWER)
     count = matrix.rank // 2
-    common = mild(_leading_rows(svd_of_product(left, mild(right.T).T), count, matrix))
+    common = mild(_leading_rows(mild(gradient), count, gradient[:0], matrix.generator))
     # The other rows come from what those leave of the gradient, so that no row repeats another.
-    taken, whitened = orthonormal(full.inverse()(common).T), full(right.T).T
-    rest = svd_of_product(left, whitened - taken @ (taken.T @ whitened))
-    # With the taken directions in front, noise is told from signal, and padding avoids them too.
-    size = torch.maximum(rest.s[0], (left @ (whitened.T @ taken)).norm()).expand(count)
-    both = Spectrum(
-        torch.cat([rest.u[:, :count], rest.u], 1), torch.cat([size, rest.s]), torch.cat([taken, rest.v], 1)
-    )
-    rare = full(_leading_rows(both, matrix.rank, matrix)[count:])
+    taken = orthonormal(full.inverse()(common).T).T
+    rare = full(_leading_rows(full(gradient), matrix.rank - count, taken, matrix.generator))
     if count:
         loudness = (variance_along(inputs, common) / count * len(rare) / variance_along(inputs, rare)).sqrt()
         common = common * (MOST_LOUDNESS / loudness).clamp(max=1)
     return torch.cat([common, rare])
 
 
-def _leading_rows(spectrum: Spectrum, count: int, matrix: Matrix) -> Tensor:
-    return leading_vectors(spectrum, count, matrix.generator)[1].T if count else spectrum.v[:, :0].T
+def _leading_rows(rows: Tensor, count: int, taken: Tensor, generator: Generator) -> Tensor:
+    """Right singular vectors that are orthogonal to the orthonormal rows `taken`, and then random ones."""
+    rest = with_fixed_signs(svd(rows - rows @ taken.T @ taken).leading(count))
+    # Against the whole, since what `taken` leaves may be nothing but rounding.
+    found = rest.v[:, rest.s > RANK_TOLERANCE * rows.norm()]
+    return completed(torch.cat([taken.T, found], 1), len(taken) + count, generator).T[len(taken) :]
 
 
 def _whitener(pairs: Eigenpairs | None, length: int, power: float) -> Whitener:

@@ -54,7 +54,7 @@ def run(name, recipe, base, out, **more):
     config |= STEPS | changes(str(base), out) | {"output_dir": str(out)} | more
     options = {"recipe": recipe, "lr": "auto"}
     if "loraga" in config:
-        config["loraga"] |= {"recipe": recipe} if recipe == "whitened" else options
+        config["loraga"] |= options
     out.with_suffix(".yaml").write_text(yaml.safe_dump(config))
     environment = os.environ | {"PYTHONPATH": str(ROOT / ".stacks" / name), "LORAGA": json.dumps(options)}
     environment |= {"AXOLOTL_DO_NOT_TRACK": "1", "HF_HUB_OFFLINE": "1", "DISABLE_VERSION_CHECK": "0"}
