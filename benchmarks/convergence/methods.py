@@ -31,8 +31,9 @@ class Training:
 
 
 def _scheduled(model: Any, optimizer: Any, run: Run) -> Training:
-    """Trainer's linear schedule, with the same warm-up as ours."""
-    return Training(model, optimizer, LambdaLR(optimizer, partial(rate.schedule, steps=run.setting.steps)))
+    """Trainer's linear schedule, with the same warm-up as ours. With `late_decay`, the whitened recipe's."""
+    share = rate.whitened_schedule if run.options.get("late_decay") else rate.schedule
+    return Training(model, optimizer, LambdaLR(optimizer, partial(share, steps=run.setting.steps)))
 
 
 def _trainable(model: Any) -> list[Any]:

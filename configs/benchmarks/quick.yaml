@@ -7,13 +7,14 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 arms:
   lora: {method: lora, lr: 4.6e-3}
   lora-betas: {method: lora, lr: 4.6e-3, betas: [[0.6, 0.95], [0.3, 0.95], [0.8, 0.99]]}
+  lora-late: {method: lora, options: {late_decay: true}, lr: 3.2e-3, betas: [[0.6, 0.95]]}
   lora-nadam: {method: lora-nadam, lr: 4.6e-3, betas: [[0.6, 0.95]]}
   lora-plus: {method: lora-plus, options: {ratio: 16}, lr: 1.0e-3}
   eva: {method: eva, lr: 3.2e-3}
   muon: {method: muon, lr: 1.5e-2, betas: [[0.8, 0]]}
   whitened: {method: loraga, options: &ours {recipe: whitened, iters: 8}}
   # What each part is worth, each at its best rate.
-  init-alone: {method: init-alone, options: *ours, lr: 4.6e-3, betas: [[0.6, 0.95]]}
+  init-alone: {method: init-alone, options: *ours, lr: 3.2e-3, betas: [[0.6, 0.95]]}
   step-alone: {method: step-alone, options: *ours, lr: 6.8e-3}
   lora-ga: {method: loraga, options: {iters: 8}}
   lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}

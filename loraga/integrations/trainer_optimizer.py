@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,7 +12,7 @@ from loraga.maths.halves import SIDES
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
-from loraga.optim.create import coordinates, parameter_groups
+from loraga.optim.create import coordinates, parameter_groups, schedule_for
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -72,14 +71,20 @@ def warn_if_only_the_init_applies(trainer: Any) -> None:
         )
 
 
+def adopt_length(trainer: Any) -> None:
+    """Trainer counts its steps only as training begins, and a resumed run may have more of them."""
+    if isinstance(optimizer := unwrapped(trainer.optimizer), _AdamForTrainer):
+        for group in optimizer.param_groups:
+            group["steps"] = trainer.state.max_steps
+
+
 def adopt_schedule(trainer: Any) -> None:
     """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
     args, scheduler = trainer.args, _scheduler(trainer)
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
     if untouched and trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
-        scheduler.lr_lambdas = [partial(rate.schedule, steps=trainer.state.max_steps)] * len(
-            scheduler.base_lrs
-        )
+        share = schedule_for(unwrapped(trainer.optimizer), trainer.state.max_steps)
+        scheduler.lr_lambdas = [share] * len(scheduler.base_lrs)
         _set_peaks(trainer, scheduler.base_lrs)
 
 

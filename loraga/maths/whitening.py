@@ -39,8 +39,8 @@ class Whitener(NamedTuple):
         basis = self.basis.to(rows)
         return rows + (rows @ basis * self.shrink.to(rows)[..., None, :]) @ basis.mT
 
-    def inverse(self) -> "Whitener":
-        return Whitener(self.basis, 1 / (1 + self.shrink) - 1)
+    def power(self, exponent: float) -> "Whitener":
+        return Whitener(self.basis, (1 + self.shrink) ** exponent - 1)
 
 
 def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:

@@ -3,6 +3,9 @@
 With `A = Ã · Pa` and `B = Pb · B̃`, this is NAdam on Ã and B̃. The model keeps A and B themselves, so the
 gradients are multiplied by P on the way in, and the updates on the way out. An update's singular values are
 evened out first, or one direction would take most of a step, and the other ranks would idle.
+
+P's directions are learned in the first steps, and from then on mostly follow each batch's noise, while the
+others still gain from every row. So the updates' P is raised to a power that grows over the run.
 """
 
 from collections import defaultdict
@@ -22,6 +25,7 @@ from loraga.model.snapshot import full_precision
 
 # A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
 Coordinates = dict[str, Any]
+LAST_EXPONENT = 5.5  # of the updates' P, at the run's last step. At the first it is 1
 HIDDEN_FACTORS = (
     "The engine hides A and B from the optimizer, as DeepSpeed does, so only the whitened init applies, and "
     "the steps are not whitened. For the whole recipe use DDP or FSDP2."
@@ -33,6 +37,7 @@ class WhitenedAdam(torch.optim.Optimizer):
 
     `coordinates` is called at the first step, not before: by then an engine may have replaced the
     Parameters, and a callback has run the init. From there on they are part of the state.
+    `steps` is the run's length. Without it, P stays as it is.
     """
 
     _coordinates: Callable[[], dict[Tensor, Coordinates]] | None = None  # a pickle leaves it behind
@@ -44,12 +49,13 @@ class WhitenedAdam(torch.optim.Optimizer):
         betas: tuple[float, float],
         *,
         coordinates: Callable[[], dict[Tensor, Coordinates]],
+        steps: int | None = None,
         eps: float = 1e-8,
         weight_decay: float = 0,
         max_grad_norm: float | None = 1,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        super().__init__(params, settings | {"max_grad_norm": max_grad_norm})
+        super().__init__(params, settings | {"max_grad_norm": max_grad_norm, "steps": steps})
         self._coordinates = coordinates
 
     @torch.no_grad()
@@ -62,7 +68,9 @@ class WhitenedAdam(torch.optim.Optimizer):
             gradients = [self._whitened(stack, [p.grad for p in stack]) for _, stack in stacks]
             self._clip(gradients)
             for group, stack in stacks:
-                updates = self._whitened(stack, self._adam(group, stack, gradients.pop(0)), even=True)
+                directions = self._adam(group, stack, gradients.pop(0))
+                exponent = _exponent(self.state[stack[0]]["step"], group.get("steps"))
+                updates = self._whitened(stack, directions, exponent, even=True)
                 values = [local(parameter) for parameter in stack]
                 if group["weight_decay"]:
                     torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
@@ -105,7 +113,9 @@ class WhitenedAdam(torch.optim.Optimizer):
                 stacks[key].append(parameter)
         return list(stacks.values())
 
-    def _whitened(self, stack: list[Tensor], tensors: list[Any], even: bool = False) -> list[Tensor]:
+    def _whitened(
+        self, stack: list[Tensor], tensors: list[Any], exponent: float = 1, even: bool = False
+    ) -> list[Tensor]:
         """New tensors, in the Parameters' own shapes and shards."""
         first, dtype = self.state[stack[0]], self.state[stack[0]]["exp_avg"].dtype
         if "basis" not in first:
@@ -114,7 +124,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         whitener = Whitener(*(torch.cat([self.state[p][name] for p in stack]) for name in Whitener._fields))
         rows = layout.as_rows(side, torch.stack(list(map(whole, tensors))).to(dtype))
         rows = evened(rows) if even else rows
-        packed = layout.from_rows(side, whitener(rows), stack[0].shape)
+        packed = layout.from_rows(side, whitener.power(exponent)(rows), stack[0].shape)
         return [sharded_like(each, stack[0]) for each in packed.unbind()]
 
     def _clip(self, gradients: list[list[Tensor]]) -> None:
@@ -146,6 +156,11 @@ class WhitenedAdam(torch.optim.Optimizer):
         torch._foreach_add_(shards, means, alpha=beta1 / (1 - beta1 ** (step + 1)))
         torch._foreach_div_(shards, sizes)
         return gradients
+
+
+def _exponent(step: int, steps: int | None) -> float:
+    progress = min(1, (step - 1) / max(1, steps - 1)) if steps else 0
+    return 1 + (LAST_EXPONENT - 1) * progress
 
 
 def _placed_like(gradient: Tensor, parameter: Tensor) -> Tensor:

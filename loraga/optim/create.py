@@ -1,6 +1,7 @@
 """`create_optimizer`: the optimizer, the rate and the schedule that suit a model's init."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
 from typing import Any
@@ -28,7 +29,7 @@ def create_optimizer(
     weight_decay: float = 0,
     adapter_name: str | None = None,
 ) -> tuple[torch.optim.Optimizer, LambdaLR]:
-    """An optimizer for everything that trains, and its schedule: a short warm-up, then a linear decay.
+    """An optimizer for everything that trains, and its schedule: a short warm-up, then a decay to zero.
 
     Step both after each backward pass. Their state dicts hold all that a resumed run needs.
 
@@ -65,8 +66,16 @@ def create_optimizer(
         optimizer = torch.optim.AdamW(groups, **options)
     else:
         check_has_whitening(subject)
-        optimizer = WhitenedAdam(groups, coordinates=partial(coordinates, subject), **options)
-    return optimizer, LambdaLR(optimizer, partial(rate.schedule, steps=steps))
+        optimizer = WhitenedAdam(
+            groups, coordinates=partial(coordinates, subject), steps=int(steps), **options
+        )
+    return optimizer, LambdaLR(optimizer, schedule_for(optimizer, steps))
+
+
+def schedule_for(optimizer: Any, steps: int) -> Callable[[int], float]:
+    return partial(
+        rate.whitened_schedule if isinstance(optimizer, WhitenedAdam) else rate.schedule, steps=steps
+    )
 
 
 def parameter_groups(subject: Subject) -> list[dict[str, Any]]:

@@ -8,9 +8,9 @@ from loraga.model.subject import Subject
 
 WARMUP = 0.05
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
-WHITENED_STEP, LORA_GA_STEP = 0.035, 0.009
-# They were fitted near this rank, width and length.
-RANK, WIDTH, STEPS = 8, 576, 32
+WHITENED_STEP, LORA_GA_STEP = 0.056, 0.009
+# They were fitted up to this rank, and near this width and length.
+RANK, WIDTH, STEPS = 32, 576, 32
 # Beyond this many tokens in a step, more of them hardly allow a higher rate.
 NOISY_TOKENS = 500
 # On few tokens the init overfits, and its steps look gentler than they are.
@@ -27,6 +27,12 @@ def schedule(step: int, steps: int) -> float:
     """The share of the peak rate. No step is wasted on a rate of zero."""
     warmup = math.ceil(WARMUP * steps)
     return max(0.0, min((step + 1) / (warmup + 1), (steps - step) / max(1, steps - warmup)))
+
+
+def whitened_schedule(step: int, steps: int) -> float:
+    """It falls later than a line does, since the whitened step slows the noisy directions by itself."""
+    share = schedule(step, steps)
+    return share if step < math.ceil(WARMUP * steps) else math.sqrt(share)
 
 
 def chosen_betas(steps: int) -> tuple[float, float]:
@@ -55,7 +61,7 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if record.split:
         return LORA_GA_STEP * rate
     width = median(target.d_in for target in targets)
-    rate *= WHITENED_STEP * (RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / width))
+    rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / width))
     return min(rate, MOST_CHANGE_OF_A / math.sqrt(width)) * seen / (seen + FEW_TOKENS)
 
 

@@ -26,11 +26,11 @@ from loraga.recipes.recipe import (
 )
 from loraga.settings import Settings
 
-# A step that is whitened more than STEP_POWER magnifies the noise of a small batch.
+# STEP_POWER is low, so that what many rows share is learned at once. The optimizer raises it later.
 INPUT_POWER, OUTPUT_POWER, STEP_POWER = 1, 0.5, 0.3
 # Full whitening hides the inputs' common features from A, and what depends on those is then learned late.
 # So half of A's rows are whitened only in the few leading directions, and may read this much louder.
-FEW_DIRECTIONS, MOST_LOUDNESS = 8, 2.5
+FEW_DIRECTIONS, MOST_LOUDNESS = 8, 5
 ROW_LENGTH = 0.45  # before the whitening. PEFT's own start has 0.58
 # A layer that the loss hardly feels may only have seen few tokens, as a rare expert does.
 MOST_GROWTH = 2
@@ -92,7 +92,7 @@ def _rows_of_a(gradient: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
     count = matrix.rank // 2
     common = mild(_leading_rows(mild(gradient), count, gradient[:0], matrix.generator))
     # The other rows come from what those leave of the gradient, so that no row repeats another.
-    taken = orthonormal(full.inverse()(common).T).T
+    taken = orthonormal(full.power(-1)(common).T).T
     rare = full(_leading_rows(full(gradient), matrix.rank - count, taken, matrix.generator))
     if count:
         loudness = (variance_along(inputs, common) / count * len(rare) / variance_along(inputs, rare)).sqrt()

@@ -71,6 +71,13 @@ def test_a_resumed_run_is_exact(tmp_path):
         ).read_bytes()
 
 
+def test_a_run_that_is_resumed_with_more_steps_spreads_its_whitening_over_them(tmp_path):
+    trained(tmp_path)
+    longer = make_trainer(tmp_path / "longer", max_steps=6, lr_scheduler_type="constant")
+    longer.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
+    assert [group["steps"] for group in longer.optimizer.param_groups] == [6]
+
+
 def test_a_plain_lora_s_checkpoint_is_refused(tmp_path):
     plain = get_peft_model(tiny.llama(), tiny.lora())
     Trainer(plain, TrainingArguments(tmp_path, **STEPS), train_dataset=ROWS).train()

@@ -22,7 +22,12 @@ class InCoordinates(nn.Module):
         self.start, self.whitener, self.side = start.detach().clone(), whitener.float(), side
 
     def forward(self, change):
-        return self.start + (change @ self.whitener if self.side == "A" else self.whitener @ change)
+        return self.start + self.whitened(change, 1)
+
+    def whitened(self, change, exponent):
+        values, vectors = torch.linalg.eigh(self.whitener.double())
+        matrix = (vectors * values**exponent @ vectors.T).float()
+        return change @ matrix if self.side == "A" else matrix @ change
 
 
 def evened(update):
@@ -37,18 +42,19 @@ def evened(update):
 def test_it_is_torch_s_nadam_evened_on_the_reparametrised_factors(loss_scale, batches, tmp_path):
     model = tiny.initialised(**WHITENED)
     model.save_pretrained(tmp_path)
-    twin = copy.deepcopy(model)
+    twin, views = copy.deepcopy(model), {}
     for name in oracle.factors(model):
         for side in "AB":
             factor = twin.get_base_model().get_submodule(f"{name}.lora_{side}.default")
             view = InCoordinates(factor.weight, saved_whitener(tmp_path, name, side), side)
             factor.weight.data.zero_()
             parametrize.register_parametrization(factor, "weight", view)
-    changes = [p for p in twin.parameters() if p.requires_grad]
+            views[factor] = view
+    changes = [factor.parametrizations.weight.original for factor in views]
     stock = torch.optim.NAdam(changes, 3e-3, (0.6, 0.95), momentum_decay=1e6)  # a constant momentum
-    ours, _ = loraga.create_optimizer(model, 1, lr=3e-3, betas=(0.6, 0.95))
+    ours, _ = loraga.create_optimizer(model, 3, lr=3e-3, betas=(0.6, 0.95))
     ours.param_groups[0]["lr"] = 3e-3
-    for batch in batches:
+    for batch, exponent in zip(batches, [1, 3.25, 5.5, 5.5], strict=True):  # one step more than planned
         for each in (model, twin):
             (loss_scale * each(**batch).loss).backward()
         assert (nn.utils.clip_grad_norm_(changes, 1) > 1) == (loss_scale > 1)
@@ -56,9 +62,9 @@ def test_it_is_torch_s_nadam_evened_on_the_reparametrised_factors(loss_scale, ba
         for optimizer in (ours, stock):
             optimizer.step()
             optimizer.zero_grad()
-        for change, start in zip(changes, before, strict=True):
+        for change, start, view in zip(changes, before, views.values(), strict=True):
             if (update := change.data - start).any():  # A's first gradient is zero
-                change.data = start + evened(update)
+                change.data = start + view.whitened(evened(update), exponent - 1)
     assert (tiny.logits(model) - tiny.logits(tiny.llama())).abs().max() > 0.01
     oracle.assert_close(tiny.logits(model), tiny.logits(twin))
 
@@ -80,6 +86,21 @@ def test_a_resumed_run_is_exact(recipe, batches, tmp_path):
     for each, state in zip(again, torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True):
         each.load_state_dict(state)
     oracle.assert_same_tensors(tiny.train_with(resumed, batches[2:], *again), model)
+
+
+def test_a_state_without_the_run_s_length_goes_on_with_a_fixed_whitening(batches):
+    models = [tiny.initialised(**WHITENED) for _ in range(2)]
+    older, endless = (
+        loraga.create_optimizer(m, n, lr=1e-2)[0] for m, n in zip(models, (4, 10**9), strict=True)
+    )
+    state = endless.state_dict()
+    del state["param_groups"][0]["steps"]
+    older.load_state_dict(state)
+    for optimizer in (older, endless):
+        optimizer.param_groups[0]["lr"] = 1e-2
+    oracle.assert_same_tensors(
+        tiny.train_with(models[0], batches, older), tiny.train_with(models[1], batches, endless), 1e-4
+    )
 
 
 def rate(steps=32, lora=None, base=None, batches_per_step=None, **options):
@@ -106,14 +127,15 @@ def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
     ] * 2
 
 
-def test_the_schedule_warms_up_and_then_falls_to_zero():
-    optimizer, schedule = loraga.create_optimizer(tiny.initialised(), 40, lr=1)
+@pytest.mark.parametrize(("recipe", "power"), [("lora-ga", 1), ("whitened", 0.5)])
+def test_the_schedule_warms_up_and_then_falls_to_zero(recipe, power):
+    optimizer, schedule = loraga.create_optimizer(tiny.initialised(recipe=recipe), 40, lr=1)
     rates = []
     for _ in range(42):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         schedule.step()
-    assert rates == pytest.approx([1 / 3, 2 / 3, *(n / 38 for n in range(38, 0, -1)), 0, 0])
+    assert rates == pytest.approx([1 / 3, 2 / 3, *((n / 38) ** power for n in range(38, 0, -1)), 0, 0])
 
 
 @pytest.mark.parametrize(

@@ -97,7 +97,7 @@ def dense_a(gradient, c, h, rank):
     rest = gradient @ full @ (torch.eye(len(c)) - taken.pinverse() @ taken)
     rare = torch.linalg.svd(rest).Vh[: rank - rank // 2] @ full
     loudness = ((common @ c @ common.T).diag().mean() / (rare @ c @ rare.T).diag().mean()).sqrt()
-    return 0.45 * torch.cat([common * min(1, 2.5 / loudness), rare])
+    return 0.45 * torch.cat([common * min(1, 5 / loudness), rare])
 
 
 class Branches(nn.Module):
