@@ -19,3 +19,4 @@ arms:
   lora-ga: {method: loraga, options: {iters: 8}}
   lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 8, rate_times: 0.5}}
+  lora-ga-quadrupled: {method: loraga, options: {iters: 8, rate_times: 4}}
