@@ -15,6 +15,7 @@ from loraga.distributed.team import Team
 from loraga.model.subject import open_subject
 from loraga.model.topology import Topology
 from loraga.settings import Settings
+from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
 from loraga.statistics.taps import Taps
 
@@ -72,7 +73,7 @@ def count_all(config: Any) -> dict[str, Counter[str]]:
     for recipe in ("lora-ga", "whitened"):
         sums = Sums(subject.targets, Settings(recipe=recipe), Topology(model, subject.targets, Team()))
         taps = Taps(subject, lambda target, x, dy, sums=sums: sums.add(target, x, dy, 1))
-        with taps.attached():
+        with taps.attached(), sliced_loss(model):
             taps.freeze()
             for label in ("first batches", "later batches"):
                 counts[f"{recipe}, {label}"] = counted(lambda sums=sums: (one_pass(), sums.settle()))

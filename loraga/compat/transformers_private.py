@@ -1,7 +1,10 @@
 """Every use of a name that transformers does not publish, except for its key conversion."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+from transformers import PreTrainedModel
 from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
 
@@ -12,3 +15,21 @@ def shifts_labels(model: Any) -> bool:
     if (loss := LOSS_MAPPING.get(getattr(model, "loss_type", None))) is not None:
         return loss is ForCausalLMLoss
     return hasattr(model, "can_generate") and model.can_generate()
+
+
+def has_stock_causal_loss(module: Any) -> bool:
+    """`loss_function` itself is not read, since on a model without a loss that logs a warning."""
+    return (
+        isinstance(module, PreTrainedModel)
+        and not hasattr(module, "_loss_function")
+        and LOSS_MAPPING.get(getattr(module, "loss_type", None)) is ForCausalLMLoss
+    )
+
+
+@contextmanager
+def causal_loss_replaced(model: Any, loss: Callable[..., Any]) -> Iterator[None]:
+    model._loss_function = loss
+    try:
+        yield
+    finally:
+        del model._loss_function

@@ -23,6 +23,7 @@ from loraga.statistics.batches import (
     moved,
     weight_of,
 )
+from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
 from loraga.statistics.taps import Taps
 
@@ -64,6 +65,7 @@ class Passes:
         total = min(iters, _length(dataloader))
         with (
             self._taps.attached(),
+            sliced_loss(self._model),
             first_batches(dataloader, iters) as batches,
             progress_bar("gradient", total, show_progress) as bar,
         ):
