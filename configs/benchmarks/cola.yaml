@@ -11,3 +11,7 @@ arms:
   whitened-half: {<<: *ours, setting: {steps: 20}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}
+  lora-ga: {method: loraga, options: {iters: 4}}
+  lora-ga-doubled: {method: loraga, options: {iters: 4, rate_times: 2}}
+  lora-ga-halved: {method: loraga, options: {iters: 4, rate_times: 0.5}}
+  lora-ga-quadrupled: {method: loraga, options: {iters: 4, rate_times: 4}}

@@ -11,3 +11,6 @@ arms:
   whitened-half: {<<: *ours, setting: {steps: 12}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 6, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 6, rate_times: 0.5}}
+  lora-ga: {method: loraga, options: {iters: 6}}
+  lora-ga-doubled: {method: loraga, options: {iters: 6, rate_times: 2}}
+  lora-ga-halved: {method: loraga, options: {iters: 6, rate_times: 0.5}}

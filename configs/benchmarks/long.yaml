@@ -10,3 +10,7 @@ arms:
   whitened: {method: loraga, options: &ours {recipe: whitened, iters: 16}}
   rate-doubled: {method: loraga, options: {<<: *ours, rate_times: 2}}
   rate-halved: {method: loraga, options: {<<: *ours, rate_times: 0.5}}
+  lora-ga: {method: loraga, options: {iters: 16}}
+  lora-ga-doubled: {method: loraga, options: {iters: 16, rate_times: 2}}
+  lora-ga-halved: {method: loraga, options: {iters: 16, rate_times: 0.5}}
+  lora-ga-quadrupled: {method: loraga, options: {iters: 16, rate_times: 4}}

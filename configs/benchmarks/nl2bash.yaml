@@ -10,3 +10,6 @@ arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
+  lora-ga: {method: loraga, options: {iters: 8}}
+  lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}
+  lora-ga-halved: {method: loraga, options: {iters: 8, rate_times: 0.5}}

@@ -8,7 +8,7 @@ from loraga.model.subject import Subject
 
 WARMUP = 0.05
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
-WHITENED_STEP, LORA_GA_STEP = 0.056, 0.009
+WHITENED_STEP, LORA_GA_STEP = 0.056, 0.02
 # They were fitted up to this rank, and near this width and length.
 RANK, WIDTH, STEPS = 32, 576, 32
 # Beyond this many tokens in a step, more of them hardly allow a higher rate.
