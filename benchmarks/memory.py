@@ -1,21 +1,23 @@
-"""Peak memory above the loaded model, each contender in a process of its own."""
+"""Peak memory above the loaded model, and with its weights. Each contender has a process of its own."""
 
 from dataclasses import replace
 
 import torch
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.meters import in_new_process, peak_above_now
+from benchmarks.meters import MIB, in_new_process, peak_above_now
 from benchmarks.workloads import Workload
 
 
-def measure(workload: Workload, contender: str, repeats: int = 1) -> float:
+def measure(workload: Workload, contender: str, repeats: int = 1) -> tuple[float, float]:
     model, batches = workload.load(), workload.batches()
     with torch.no_grad():
         model(**batches[0])  # reads in the weights that are still only mapped
-    return peak_above_now(
+    weights = model.get_memory_footprint() / MIB
+    above = peak_above_now(
         lambda: CONTENDERS[contender](model, batches * repeats, workload)(), workload.device
     )
+    return above, above + weights
 
 
 if __name__ == "__main__":
@@ -38,7 +40,5 @@ if __name__ == "__main__":
     for contender, each, repeats in runs:
         peaks.append(in_new_process(measure, each, contender, repeats))
         label = contender.replace("loraga", each.recipe)
-        print(
-            f"{label:<16}{each.iters * repeats:4} batches {peaks[-1]:7.0f} MiB {peaks[-1] / peaks[0]:6.2f}x",
-            flush=True,
-        )
+        above, whole = (f"{a:7.0f} MiB {a / b:6.2f}x" for a, b in zip(peaks[-1], peaks[0], strict=True))
+        print(f"{label:<16}{each.iters * repeats:4} batches {above}   with the weights {whole}", flush=True)
