@@ -72,7 +72,7 @@ def sharded_life(device, policy, options, folder):
         return fully_shard(model, mesh=mesh, offload_policy=policy)
 
     model = loraga.init(sharded(), data, len(data), loss_fn=loss_fn, **options)
-    tiny.train_with(model, data, *loraga.create_optimizer(model, 3), loss_fn=loss_fn)
+    tiny.train_with(model, data, *loraga.create_optimizer(model, 12), loss_fn=loss_fn)
     model.save_pretrained(folder, is_main_process=dist.get_rank() == 0)
     dist.barrier()
     resumed = loraga.resume(sharded(), folder)

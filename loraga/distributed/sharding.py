@@ -87,12 +87,15 @@ def entries(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     if held.any():
         here = row_hits[held].int().argmax(1), column_hits[held].int().argmax(1)
         ours[held] = matrix.to_local()[here].float().cpu()
-    placements = [p if p.is_replicate() else Partial() for p in matrix.placements]
-    return (
-        DTensor.from_local(ours.to(compute_device(matrix)), matrix.device_mesh, placements)
-        .full_tensor()
-        .cpu()
-    )
+    return summed_over_shards(ours, matrix).cpu()
+
+
+def summed_over_shards(ours: Tensor, tensor: Tensor) -> Tensor:
+    """The sum of what each shard of `tensor` gave. A collective, if it is sharded."""
+    if not isinstance(tensor, DTensor):
+        return ours
+    placements = [p if p.is_replicate() else Partial() for p in tensor.placements]
+    return DTensor.from_local(ours.to(compute_device(tensor)), tensor.device_mesh, placements).full_tensor()
 
 
 def gathered(parameters: Iterable[Tensor], *, modify: bool = False) -> Any:

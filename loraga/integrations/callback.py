@@ -164,7 +164,7 @@ class LoraGACallback(TrainerCallback):
         if self._lr is not None:
             trainer_optimizer.adopt_rate(trainer, subject, float(self._lr))
         if not whitened:
-            trainer_optimizer.warn_of_far_rate(subject, trainer.optimizer, args.learning_rate)
+            trainer_optimizer.warn_of_far_rate(trainer, subject)
 
     def _open(self, model: Any) -> Subject:
         if not has_adapter(model):

@@ -1,16 +1,18 @@
 """The optimizer's half of a recipe, inside a Trainer. Whatever the user has set there wins."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
+from itertools import compress
 from statistics import median
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from loraga.errors import warn
+from loraga.errors import LoraGAError, warn
 from loraga.maths.halves import SIDES
 from loraga.model.subject import Subject, open_subject
-from loraga.optim import rate
+from loraga.optim import rate, rise
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
 from loraga.optim.create import coordinates, parameter_groups, schedule_for
 
@@ -82,15 +84,16 @@ def adopt_schedule(trainer: Any) -> None:
     """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
     args, scheduler = trainer.args, _scheduler(trainer)
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
-    if untouched and trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
-        share = schedule_for(unwrapped(trainer.optimizer), trainer.state.max_steps)
-        scheduler.lr_lambdas = [share] * len(scheduler.base_lrs)
-        _set_peaks(trainer, scheduler.base_lrs)
+    if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
+        if untouched:
+            share = schedule_for(unwrapped(trainer.optimizer), trainer.state.max_steps)
+            scheduler.lr_lambdas = [share] * len(scheduler.base_lrs)
+        _set_peaks(trainer, rise.follow(scheduler).base_lrs)
 
 
 def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     """At step 0. With `lr` None it is chosen."""
-    args, steps, optimizer = trainer.args, trainer.state.max_steps, unwrapped(trainer.optimizer)
+    optimizer = unwrapped(trainer.optimizer)
     groups = optimizer.param_groups
     if lr is not None:
         _set_peaks(trainer, [lr] * len(groups))
@@ -98,16 +101,23 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     if not isinstance(_scheduler(trainer), LambdaLR) or not all("betas" in group for group in groups):
         warn("loraga chooses a rate only for Adam on one of Trainer's usual schedules. Set learning_rate.")
         return
-    terrain = subject.config.record.terrain
-    batches = args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
-    peak = rate.chosen_rate(subject, steps, batches)
+    peak = _chosen_rate(trainer, subject)
     if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
         peak *= rate.SHARE_FOR_PLAIN_ADAM
     factors = {target.parameter(side) for target in subject.targets for side in SIDES}
     others = any(p.requires_grad and p not in factors for p in subject.runner.parameters())
     # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
     safe = [not others or all(p in factors for p in group["params"]) for group in groups]
+    if isinstance(optimizer, WhitenedAdam):
+        for group in compress(groups, safe):
+            rise.allow(group, rate.most_rise(subject, peak))
     _set_peaks(trainer, [peak if alone else rate.for_other_parameters(peak) for alone in safe])
+
+
+def _chosen_rate(trainer: Any, subject: Subject) -> float:
+    args, terrain = trainer.args, subject.config.record.terrain
+    batches = args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
+    return rate.chosen_rate(subject, trainer.state.max_steps, batches)
 
 
 def adopt_betas(trainer: Any) -> None:
@@ -132,15 +142,18 @@ def _set_peaks(trainer: Any, peaks: list[Any]) -> None:
         scheduler.base_lrs, scheduler._last_lr = list(peaks), [group["lr"] for group in groups]
 
 
-def warn_of_far_rate(subject: Subject, optimizer: Any, configured_rate: float) -> None:
+def warn_of_far_rate(trainer: Any, subject: Subject) -> None:
     """For LoRA-GA, whose rates are far below plain LoRA's."""
     settings = subject.config.record.settings
-    given = _adam_rate(subject, optimizer, configured_rate)
+    given = _adam_rate(subject, trainer.optimizer, trainer.args.learning_rate)
     if not given or settings.get("scale") != "stable":  # the rule was not measured for anything else
         return
     gamma = settings["gamma"]
     rule = median(rate.lora_ga_rule(scaling=t.scaling, rank=t.rank, gamma=gamma) for t in subject.targets)
-    if not rule / MOST_BELOW <= given <= rule * MOST_ABOVE:
+    most = rule * MOST_ABOVE
+    with suppress(LoraGAError):  # there may be no statistics to choose from
+        most = max(most, 2 * _chosen_rate(trainer, subject))  # a short run, or few layers, bears more
+    if not rule / MOST_BELOW <= given <= most:
         outcome = "oscillate or end higher" if given > rule else "fall slowly"
         warn(
             f"The learning rate is {given:.2g}, and about {rule:.2g} suits LoRA-GA at this lora_alpha, rank "

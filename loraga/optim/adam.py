@@ -16,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from loraga.distributed.sharding import compute_device, local, sharded_like, whole
+from loraga.distributed.sharding import compute_device, local, sharded_like, summed_over_shards, whole
 from loraga.errors import warn
 from loraga.maths.halves import SIDES, Layout
 from loraga.maths.lowrank import evened
 from loraga.maths.whitening import Whitener
 from loraga.model.snapshot import full_precision
+from loraga.optim import rise
 
 # A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
 Coordinates = dict[str, Any]
@@ -67,6 +68,9 @@ class WhitenedAdam(torch.optim.Optimizer):
         with full_precision(stack[0].device for _, stack in stacks):
             gradients = [self._whitened(stack, [p.grad for p in stack]) for _, stack in stacks]
             self._clip(gradients)
+            for group in self.param_groups:
+                pairs = zip(stacks, gradients, strict=True)
+                self._note_rise(group, [(stack, each) for (its, stack), each in pairs if its is group])
             for group, stack in stacks:
                 directions = self._adam(group, stack, gradients.pop(0))
                 exponent = _exponent(self.state[stack[0]]["step"], group.get("steps"))
@@ -137,6 +141,20 @@ class WhitenedAdam(torch.optim.Optimizer):
         factor = (most / (norm + 1e-6)).clamp(max=1)
         for stack in gradients:
             torch._foreach_mul_(list(map(local, stack)), factor.to(stack[0].device))
+
+    def _note_rise(self, group: dict[str, Any], stacks: list[tuple[list[Tensor], list[Tensor]]]) -> None:
+        """Only whitened factors count: an engine that hides them gives each rank other numbers."""
+        sums, count = [], 0
+        for stack, gradients in stacks:
+            first = self.state[stack[0]]
+            if "basis" in first and rise.is_open(group, step := first["step"] + 1):
+                means, squares = ([self.state[p][name] for p in stack] for name in ("exp_avg", "exp_avg_sq"))
+                now, mean, square = (torch.stack(list(map(local, t))) for t in (gradients, means, squares))
+                ours = rise.agreements(now, mean, square, group, step).sum()
+                sums.append(summed_over_shards(ours, stack[0]))
+                count += len(stack) * stack[0].numel()
+        if sums:  # the step's one wait for the device
+            rise.note(group, float(sum(each.to(sums[0]) for each in sums)) / count)
 
     def _adam(self, group: dict[str, Any], stack: list[Tensor], gradients: list[Tensor]) -> list[Tensor]:
         """Overwrites the gradients with Adam's directions."""

@@ -15,7 +15,7 @@ from loraga.maths.halves import SIDES
 from loraga.maths.whitening import Whitener
 from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
-from loraga.optim import rate
+from loraga.optim import rate, rise
 from loraga.optim.adam import Coordinates, WhitenedAdam
 
 
@@ -35,7 +35,8 @@ def create_optimizer(
 
     Args:
         steps: how many optimizer steps the whole run takes.
-        lr: the peak rate. By default it is chosen from the init's statistics, the batch and `steps`.
+        lr: the peak rate. By default it is chosen from the init's statistics, the batch and `steps`,
+            and under the whitened recipe the schedule raises it early in the run if it proves too low.
         batches_per_step: how many batches of the init's size make one step, over all ranks. By default
             each rank has one; with gradient accumulation, multiply by that.
     """
@@ -69,7 +70,9 @@ def create_optimizer(
         optimizer = WhitenedAdam(
             groups, coordinates=partial(coordinates, subject), steps=int(steps), **options
         )
-    return optimizer, LambdaLR(optimizer, schedule_for(optimizer, steps))
+        if lr is None:
+            rise.allow(optimizer.param_groups[0], rate.most_rise(subject, peak))
+    return optimizer, rise.follow(LambdaLR(optimizer, schedule_for(optimizer, steps)))
 
 
 def schedule_for(optimizer: Any, steps: int) -> Callable[[int], float]:

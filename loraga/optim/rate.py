@@ -17,6 +17,7 @@ NOISY_TOKENS = 500
 FEW_TOKENS = 128
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
+MOST_RISE = 16
 # Without the whitened step, the same init bears less.
 SHARE_FOR_PLAIN_ADAM = 0.6
 # A head or an embedding that trains whole has no small factor to soften its steps.
@@ -60,9 +61,21 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     rate = length * math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
     if record.split:
         return LORA_GA_STEP * rate
-    width = median(target.d_in for target in targets)
-    rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / width))
-    return min(rate, MOST_CHANGE_OF_A / math.sqrt(width)) * seen / (seen + FEW_TOKENS)
+    rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
+    return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
+
+
+def most_rise(subject: Subject, peak: float) -> float:
+    """How many times higher than the chosen `peak` the whitened step may go."""
+    return min(MOST_RISE, _ceiling(subject) / peak)
+
+
+def _ceiling(subject: Subject) -> float:
+    return MOST_CHANGE_OF_A / math.sqrt(_width(subject))
+
+
+def _width(subject: Subject) -> float:
+    return median(target.d_in for target in subject.targets)
 
 
 def for_other_parameters(peak: float) -> float:

@@ -27,15 +27,23 @@ def live(name, folder):
     from_one_process = loraga.resume(engine.build(folder / "base"), folder / "run")
     whitened = loraga.init(engine.build(folder / "base"), data, len(data), recipe="whitened")
     save(whitened, folder / "whitened start")
-    optimizer, _ = loraga.create_optimizer(whitened, len(data))
     save(
         tiny.train_with(whitened, data, *loraga.create_optimizer(whitened, len(data), lr=5e-3)),
         folder / "whitened",
     )
-    return results, tiny.logits(from_one_process), optimizer.defaults["lr"]
+    rate, rise = rate_and_rise(loraga.resume(engine.build(folder / "base"), folder / "whitened start"), data)
+    return results, tiny.logits(from_one_process), rate, rise
 
 
-def check_whitened(folder, steps, rate):
+def rate_and_rise(model, data):
+    optimizer, schedule = loraga.create_optimizer(model, 12)
+    tiny.train_with(model, data[:1] * 2, optimizer, schedule)
+    (group,) = optimizer.param_groups
+    assert 1 < group["rise"] < group["most_rise"]
+    return group["initial_lr"], group["rise"]
+
+
+def check_whitened(folder, steps, rate, rise):
     """The ranks' step is one process's, and their statistics give about the rate that its own do."""
     alone = loraga.resume(tiny.llama(), folder / "whitened start")
     tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=5e-3))
@@ -43,7 +51,9 @@ def check_whitened(folder, steps, rate):
         tiny.logits(oracle.stock_load(tiny.llama(), folder / "whitened")), tiny.logits(alone), 1e-3
     )
     assert (tiny.logits(alone) - tiny.logits(tiny.llama())).abs().max() > 0.05
-    own = loraga.create_optimizer(tiny.initialised(data=steps, recipe="whitened"), len(steps))[0]
+    alone = loraga.resume(tiny.llama(), folder / "whitened start")
+    assert (rate, rise) == pytest.approx(rate_and_rise(alone, steps), rel=1e-3)
+    own = loraga.create_optimizer(tiny.initialised(data=steps, recipe="whitened"), 12)[0]
     assert rate == pytest.approx(own.defaults["lr"], rel=0.3)
 
 
@@ -60,7 +70,8 @@ def test_init_train_save_and_resume(name, run, tmp_path):
             check_start(tensors, report, options["estimator"])
         check_run(folder, engine.steps_of(DATA))
     oracle.assert_close(ranks[-1][1], tiny.logits(run))
-    check_whitened(tmp_path, engine.steps_of(DATA), ranks[0][2])
+    check_whitened(tmp_path, engine.steps_of(DATA), *ranks[0][2:])
+    assert len({rank[2:] for rank in ranks}) == 1
 
 
 def init_then_distribute(wrap, offset, folder):

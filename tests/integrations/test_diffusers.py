@@ -121,15 +121,7 @@ def test_a_failure_changes_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"lr": 2e-2},
-        pytest.param(
-            {}, marks=pytest.mark.xfail(strict=True, reason="the chosen rate is several times too low")
-        ),
-    ],
-)
+@pytest.mark.parametrize("options", [{"lr": 2e-2}, {}], ids=["searched", "chosen"])
 def test_fine_tuning_a_model_that_was_trained_from_scratch(options):
     """It learns to denoise stripes, and an adapter then learns stripes the other way."""
 

@@ -1,0 +1,112 @@
+"""A chosen rate that proves too low is raised during the run."""
+
+import copy
+import math
+
+import pytest
+import torch
+
+import loraga
+from loraga.optim import rise
+from tests import oracle, tiny
+from tests.integrations.test_whitened_callback import make_trainer
+from tests.recipes.test_whitened import WHITENED
+from tests.trainers import ROWS
+
+
+def started(**lora):
+    return tiny.initialised(config=tiny.lora(**{"lora_alpha": 64} | lora), **WHITENED)
+
+
+def rises(gradients, steps=40, alpha=64, **options):
+    """Each step's rate over that of a fixed peak, for the factors and for the head."""
+    model = started(lora_alpha=alpha, modules_to_save=["lm_head"])
+    optimizer, schedule = loraga.create_optimizer(model, steps, **options)
+    fixed = loraga.create_optimizer(model, steps, lr=1)
+    found = []
+    for step in range(steps):
+        found.append([g["lr"] / g["initial_lr"] / fixed[1].get_last_lr()[0] for g in optimizer.param_groups])
+        for parameter in (p for group in optimizer.param_groups for p in group["params"]):
+            parameter.grad = gradients(parameter, step)
+        optimizer.step()
+        optimizer.zero_grad()
+        for stepper in (schedule, *fixed):
+            stepper.step()
+    return torch.tensor(found).T, optimizer.defaults["lr"]
+
+
+def steady(parameter, _):
+    return torch.randn(parameter.shape, generator=torch.Generator().manual_seed(0))
+
+
+def noise(parameter, _):
+    return torch.randn_like(parameter)
+
+
+@pytest.mark.parametrize("signal", [0, 0.3, 1])
+def test_the_agreement_is_about_the_share_of_a_gradient_that_repeats(signal):
+    torch.manual_seed(0)
+    weight, repeated = torch.zeros(20_000, requires_grad=True), torch.randn(20_000).sign()
+    adam = torch.optim.Adam([weight], betas=(0.6, 0.95))
+    for _ in range(30):
+        before = copy.deepcopy(adam.state[weight])
+        weight.grad = 7 * (signal**0.5 * repeated + (1 - signal) ** 0.5 * torch.randn(20_000))
+        adam.step()
+    found = rise.agreements(weight.grad, before["exp_avg"], before["exp_avg_sq"], adam.param_groups[0], 30)
+    assert found.mean() == pytest.approx(signal, abs=0.05)
+
+
+def test_steady_gradients_raise_the_factors_rate_to_its_limit():
+    (factors, head), peak = rises(steady)
+    assert factors[:2].tolist() == [1, 1] and head.tolist() == pytest.approx([1] * 40)
+    assert 16 * peak < 0.25 / math.sqrt(64)
+    assert factors[4:].tolist() == pytest.approx([16] * 36)
+
+
+def test_it_never_rises_so_far_that_a_step_would_replace_a():
+    (factors, _), peak = rises(steady, alpha=0.25)
+    assert peak < peak * float(factors.max()) == pytest.approx(0.25 / math.sqrt(64))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "options"),
+    [
+        (noise, {}),
+        (steady, {"lr": 1e-4}),
+        (lambda parameter, step: (steady if step > 10 else noise)(parameter, step), {}),
+        (lambda parameter, step: (steady if step < 4 else noise)(parameter, step), {"steps": 400}),
+    ],
+    ids=["noise", "the user's rate", "late in the run", "early in the warm-up"],
+)
+def test_the_rate_stays(gradients, options):
+    found, _ = rises(gradients, **options)
+    assert torch.allclose(found, torch.ones_like(found))
+
+
+def test_a_run_that_is_resumed_as_the_rate_rises_is_exact(tmp_path):
+    model, data = started(), tiny.batches(1) * 6
+    steppers = loraga.create_optimizer(model, 40)
+    tiny.train_with(model, data[:2], *steppers).save_pretrained(tmp_path)
+    torch.save([each.state_dict() for each in steppers], tmp_path / "states")
+    so_far = steppers[0].param_groups[0]["rise"]
+    tiny.train_with(model, data[2:], *steppers)
+    assert 1 < so_far < steppers[0].param_groups[0]["rise"]
+
+    resumed = loraga.resume(tiny.llama(), tmp_path)
+    again = loraga.create_optimizer(resumed, 40)
+    for each, state in zip(again, torch.load(tmp_path / "states"), strict=True):
+        each.load_state_dict(state)
+    oracle.assert_same_tensors(tiny.train_with(resumed, data[2:], *again), model)
+
+
+@pytest.mark.parametrize("schedule", ["linear", "cosine"])
+def test_a_trainer_logs_the_risen_rate_and_resumes_exactly(schedule, tmp_path):
+    settings = {"max_steps": 20, "save_steps": 3, "logging_steps": 1, "lr_scheduler_type": schedule}
+    whole, again = (
+        make_trainer(tmp_path / name, ROWS[:2], lora={"lora_alpha": 64}, **settings) for name in "ab"
+    )
+    whole.train()
+    logged = [entry["learning_rate"] for entry in whole.state.log_history[:-1]]
+    assert max(logged) > 2 * whole.optimizer.param_groups[0]["initial_lr"]
+    again.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
+    oracle.assert_same_tensors(again.model, whole.model)
