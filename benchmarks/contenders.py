@@ -16,7 +16,8 @@ Work = Callable[[], Any]
 def train(model: Any, batches: list[Batch], *, our_optimizer: bool = False) -> Work:
     optimizer: Any = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-5)
     if our_optimizer:
-        optimizer, _ = loraga.create_optimizer(model, 1000, lr=1e-5)
+        # The costliest steps: early ones at the chosen rate, which may still rise.
+        optimizer, _ = loraga.create_optimizer(model, 1000)
 
     def work() -> None:
         for batch in batches:
