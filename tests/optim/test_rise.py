@@ -5,6 +5,8 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import loraga
 from loraga.optim import rise
@@ -97,6 +99,18 @@ def test_a_run_that_is_resumed_as_the_rate_rises_is_exact(tmp_path):
     for each, state in zip(again, torch.load(tmp_path / "states"), strict=True):
         each.load_state_dict(state)
     oracle.assert_same_tensors(tiny.train_with(resumed, data[2:], *again), model)
+
+
+def test_a_sharded_checkpoint_restores_the_rise_before_any_rate_is_chosen(tmp_path):
+    """As under Trainer with FSDP. Such a loader fills in only the keys that the new optimizer has."""
+    model, other = started(), started()
+    optimizer, schedule = loraga.create_optimizer(model, 40)
+    tiny.train_with(model, tiny.batches(1) * 2, optimizer, schedule)
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(other, loraga.create_optimizer(other, 40, lr=1)[0])
+    dcp.load(state, checkpoint_id=tmp_path)
+    assert 1 < state["param_groups"][0]["rise"] == optimizer.param_groups[0]["rise"]
+    assert state["param_groups"][0]["most_rise"] == 16
 
 
 @pytest.mark.parametrize("schedule", ["linear", "cosine"])
