@@ -1,7 +1,7 @@
 """What an accelerator would feel of one batch, counted on the meta device at real models' full shapes."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.workloads import Workload, llama_7b
 from loraga.distributed.team import Team
+from loraga.maths.estimators import Streaming
 from loraga.model.subject import open_subject
 from loraga.model.topology import Topology
 from loraga.settings import Settings
@@ -25,6 +26,8 @@ MODELS = {
     "Qwen2.5-0.5B": Qwen2Config(**QWEN, num_hidden_layers=24, vocab_size=151936, tie_word_embeddings=True),
 }
 ROWS, TOKENS = 4, 1024
+ITERS = {"lora-ga": 64, "whitened": 8}
+DISTINCT = Streaming.terms_iterated_twice + 1  # every later batch is like this one
 _FACTORISATIONS = ("cholesky", "linalg_qr", "svd", "eigh")
 _WAITS = ("_local_scalar_dense", "nonzero", "_linalg_check_errors")
 
@@ -40,6 +43,7 @@ class Counting(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         self.counts["calls"] += 1
         self.counts["factorisations"] += any(name in func.__name__ for name in _FACTORISATIONS)
+        self.counts["solves"] += "solve_triangular" in func.__name__
         self.counts["waits"] += any(name in func.__name__ for name in _WAITS)
         if not func.is_view:
             self.counts["bytes"] += sum(t.nbytes for t in tree_leaves((args, result)) if torch.is_tensor(t))
@@ -52,7 +56,7 @@ def counted(work: Callable[[], Any]) -> Counter[str]:
     return mode.counts
 
 
-def count_all(config: Any) -> dict[str, Counter[str]]:
+def count_all(config: Any) -> dict[str, Mapping[str, float]]:
     with torch.device("meta"):
         model = get_peft_model(
             AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16), Workload().lora()
@@ -69,29 +73,30 @@ def count_all(config: Any) -> dict[str, Counter[str]]:
         optimizer.zero_grad()
 
     step()
-    counts, subject = {"LoRA step": counted(step)}, open_subject(model, None, None)
-    for recipe in ("lora-ga", "whitened"):
+    counts: dict[str, Mapping[str, float]] = {"LoRA step": counted(step)}
+    subject = open_subject(model, None, None)
+    for recipe, iters in ITERS.items():
         sums = Sums(subject.targets, Settings(recipe=recipe), Topology(model, subject.targets, Team()))
         taps = Taps(subject, lambda target, x, dy, sums=sums: sums.add(target, x, dy, 1))
         with taps.attached(), sliced_loss(model):
             taps.freeze()
-            for label in ("first batches", "later batches"):
-                counts[f"{recipe}, {label}"] = counted(lambda sums=sums: (one_pass(), sums.settle()))
-                for matrix in sums.matrices:
-                    for sketch in matrix.sketches.values():
-                        sketch.terms = 64
+            batches = [counted(lambda sums=sums: (one_pass(), sums.settle())) for _ in range(DISTINCT)]
+        batches += batches[-1:] * (iters - DISTINCT)
+        mean = {key: sum(batch[key] for batch in batches[:iters]) / iters for key in batches[0]}
+        counts |= {
+            f"{recipe}, the mean of {iters} batches": mean,
+            f"{recipe}, the first batch": batches[0],
+            f"{recipe}, the last batch": batches[-1],
+        }
     return counts
 
 
 if __name__ == "__main__":
+    print("| Model | Work | Operator calls | Factorisations | Triangular solves | Waits | Bytes moved |")
     for name, config in MODELS.items():
         counts = count_all(config)
         for label, found in counts.items():
             calls, moved = (found[key] / counts["LoRA step"][key] for key in ("calls", "bytes"))
-            cells = (
-                f"{found['calls']} ({calls:.2f}×)",
-                found["factorisations"],
-                found["waits"],
-                f"{moved:.2f}×",
-            )
-            print("", name, label, *cells, "", sep=" | ", flush=True)
+            totals = (f"{found[key]:.0f}" for key in ("factorisations", "solves", "waits"))
+            cells = f"{found['calls']:.0f} ({calls:.2f}×)", *totals, f"{moved:.2f}×"
+            print("|", " | ".join([name, label, *cells]), "|", flush=True)

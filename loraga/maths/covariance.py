@@ -6,7 +6,14 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import basis_of, in_double, orthonormal, shifted_inverse
+from loraga.maths.lowrank import (
+    SWEEPS_FOR_A_BASIS,
+    basis_of,
+    in_double,
+    orthonormal,
+    separated,
+    shifted_inverse,
+)
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Samples, Term
 
@@ -47,8 +54,12 @@ class Covariance(Sketch):
             return
         if not self.state:
             self.state = self.zero_state(*term.shape, term.like.device)
+            # The core is still zero, so this first `v` need not be exactly orthonormal.
             random = random_basis(*self.state[0].shape, self.seed, term.like.device)
-            self.state[0].copy_(basis_of(in_double(_products(samples, random)[0]), random))
+            start = _products(samples, random)[0]
+            # These are squares already, and would overflow when the sweeps square them again.
+            start /= start.abs().amax().clamp(min=torch.finfo(start.dtype).tiny)
+            self.state[0].copy_(separated(start, SWEEPS_FOR_A_BASIS))
         if self.unsettled:  # the layer has been called twice in one pass
             settle([self])
         v, core, trace = (tensor.to(term.like.device) for tensor in self.state)

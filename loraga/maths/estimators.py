@@ -1,14 +1,25 @@
 """Two ways to hold a running sum of gradient terms: whole, or as its leading subspace."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from loraga.maths.lowrank import Spectrum, basis_of, in_double, shifted_inverse, svd, svd_of_product
+from loraga.maths.lowrank import (
+    SWEEPS_FOR_A_BASIS,
+    Spectrum,
+    basis_of,
+    separated,
+    shifted_inverse,
+    svd,
+    svd_of_product,
+)
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
+
+# Between two products the columns need only be far enough apart to survive the next one's rounding.
+SWEEPS_ON_THE_WAY = 4
 
 
 class Exact(Sketch):
@@ -39,6 +50,20 @@ class Exact(Sketch):
         return map(svd, stacks[0])
 
 
+class _Total(NamedTuple):
+    """`left · vᵀ` plus a term. Its products are in fp32."""
+
+    left: Tensor
+    v: Tensor
+    term: Term
+
+    def times(self, z: Tensor) -> Tensor:
+        return (self.left @ (self.v.T @ z)).add_(self.term.times(z))
+
+    def transposed_times(self, y: Tensor) -> Tensor:
+        return (self.v @ (self.left.T @ y)).add_(self.term.transposed_times(y))
+
+
 class Streaming(Sketch):
     """Holds the sum S as `left · vᵀ`, with `v` orthonormal, and follows it by subspace iteration.
 
@@ -62,11 +87,13 @@ class Streaming(Sketch):
         if self.unsettled:  # the layer has been called twice in one pass
             settle([self])
         left, v = (tensor.to(term.like.device) for tensor in self.state)
-        y = left + term.times(v).to(left.dtype)
+        total = _Total(left, v, term)
+        y = (left + term.times(v)).float()  # `total.times(v)`, since `v` is orthonormal
         # A token that is new to `v` has a zero row there, so only a second iteration sees it.
         if self.terms < self.terms_iterated_twice or isinstance(term, Lookups):
-            y = self._iterated(term, left, v, y)
-        self.store([y, torch.addmm(term.transposed_times(y).to(y.dtype), v, left.T @ y)], term)
+            z = total.transposed_times(separated(y, SWEEPS_ON_THE_WAY))
+            y = separated(total.times(separated(z, SWEEPS_ON_THE_WAY)), SWEEPS_FOR_A_BASIS)
+        self.store([y, total.transposed_times(y)], term)
         self.terms += 1
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
@@ -94,17 +121,6 @@ class Streaming(Sketch):
     @staticmethod
     def summarised(*stacks: Tensor) -> Iterable[Spectrum]:
         return map(Spectrum, *svd_of_product(*stacks))
-
-    def _iterated(self, term: Term, left: Tensor, v: Tensor, y: Tensor) -> Tensor:
-        """A basis for `y` one iteration on. It needs the term, so its factorisations cannot wait."""
-        q = self._basis(y)
-        z = torch.addmm(term.transposed_times(q).to(y.dtype), v, left.T @ q)
-        better = self._basis(z)
-        y = torch.addmm(term.times(better).to(y.dtype), left, v.T @ better)
-        return self._basis(self._basis(y))  # the second brings any short columns up to length
-
-    def _basis(self, columns: Tensor) -> Tensor:
-        return basis_of(in_double(columns), self._random(columns)).to(columns)
 
     def _random(self, like: Tensor) -> Tensor:
         return random_basis(*like.shape[-2:], self.seed, like.device)

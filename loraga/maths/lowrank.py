@@ -1,4 +1,4 @@
-"""Bases and singular value decompositions. Every function takes one matrix or a stack of them."""
+"""Bases and singular value decompositions. All but `separated` take one matrix or a stack of them."""
 
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ BASIS_SHIFT = 1e-13
 BASIS_NUDGE = 2e-8
 # Each lifts a small singular value by half, so that noise cannot be lifted more than five times.
 EVENING_STEPS = 4
+# For `separated`: after this many, a projection onto the columns is as exact as fp32 allows.
+SWEEPS_FOR_A_BASIS = 8
 
 
 class Spectrum(NamedTuple):
@@ -59,6 +61,23 @@ def basis_of(columns: Tensor, random: Tensor) -> Tensor:
     lengths = torch.linalg.vector_norm(columns, dim=-2, keepdim=True)
     nudged = torch.addcmul(columns, random.to(columns), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
     return nudged @ orthonormaliser(nudged.mT @ nudged, BASIS_SHIFT)
+
+
+def separated(columns: Tensor, sweeps: int) -> Tensor:
+    """Unit columns with the same span as these [d, k], nearer orthogonal with each sweep. For use in a hook,
+    where one layer's factorisation would be a slow call of its own.
+
+    A sweep projects out of each column the ones before it, one after another, as Kaczmarz's method does.
+    That is one solve with the Gram matrix's upper half. A projection only shortens, so it cannot blow up.
+    """
+    tiny = torch.finfo(columns.dtype).tiny
+    floor = columns.new_full(columns.shape[1:], tiny).diag()  # so that a zero column stays zero
+    rows = columns.T.clone(memory_format=torch.contiguous_format)  # the solve is faster in this layout
+    columns = rows.T
+    for _ in range(sweeps):
+        gram = torch.addmm(floor, rows, columns)
+        torch.linalg.solve_triangular(gram, columns, upper=True, left=False, out=columns)
+    return columns.div_(torch.linalg.vector_norm(columns, dim=0).clamp(min=tiny**0.5))
 
 
 def evened(rows: Tensor) -> Tensor:

@@ -58,6 +58,14 @@ def test_terms_without_tokens_of_their_own():
     assert summed(InputCovariance, [Lookups(torch.arange(5), dy, 9)]).state == []
 
 
+@pytest.mark.parametrize("kind", [InputCovariance, OutputCovariance])
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_it_is_as_accurate_at_any_scale(kind, scale):
+    terms = [Rows(term.x, term.dy * scale) for term in decaying_terms(0, 100, 80, 2, 40)]
+    true = true_covariance(kind, terms)
+    assert (held(summed(kind, terms))[0] - true).norm() < 0.003 * true.norm()
+
+
 def test_bf16_terms_give_the_same_sums():
     terms = decaying_terms(0, 100, 80, 12, 40)
     found, _ = held(summed(InputCovariance, [Rows(t.x.bfloat16(), t.dy.bfloat16()) for t in terms]))

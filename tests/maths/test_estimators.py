@@ -6,8 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.counts import counted
+from loraga.maths.covariance import InputCovariance, OutputCovariance
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
-from loraga.maths.lowrank import Spectrum, basis_of, svd, svd_of_product, with_fixed_signs
+from loraga.maths.lowrank import (
+    SWEEPS_FOR_A_BASIS,
+    Spectrum,
+    basis_of,
+    separated,
+    svd,
+    svd_of_product,
+    with_fixed_signs,
+)
 from loraga.maths.sketches import random_basis, settle, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
 from tests import oracle
@@ -156,13 +165,55 @@ def test_the_state_is_as_wide_as_the_manual_says(rank, width):
     assert Streaming.state_shapes(400, 300, rank) == [(400, width), (300, width)]
 
 
+@pytest.mark.parametrize("cls", [Streaming, RoughStreaming, InputCovariance, OutputCovariance])
+def test_adding_a_term_neither_factorises_nor_waits(cls):
+    lookups = Lookups(torch.arange(4), torch.randn(4, 50), 40)
+    estimator = summed(cls, [])
+    for term in [*decaying_terms(0, 50, 40, count=10, rows=4), lookups]:
+        counts = counted(partial(estimator.add, term))
+        assert counts["factorisations"] == counts["waits"] == 0
+        assert not estimator.unsettled or counted(partial(settle, [estimator]))["factorisations"] > 0
+
+
 @pytest.mark.parametrize(("cls", "early"), [(Streaming, 8), (RoughStreaming, 1)])
-def test_only_the_early_terms_are_factorised_as_they_are_added(cls, early):
-    estimator, factorised = summed(cls, []), []
+def test_only_the_early_terms_are_iterated_twice(cls, early):
+    estimator, swept = summed(cls, []), []
     for term in decaying_terms(0, 50, 40, count=10, rows=4):
-        factorised.append(counted(partial(estimator.add, term))["factorisations"] > 0)
+        swept.append(counted(partial(estimator.add, term))["solves"] > 0)
         settle([estimator])
-    assert factorised == [True] * early + [False] * (10 - early)
+    assert swept == [True] * early + [False] * (10 - early)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("count", [1, 4])
+def test_small_singular_vectors_are_found_beside_far_larger_ones(dtype, count):
+    """A second iteration cubes the spectrum, so too few sweeps would lose these in the rounding."""
+    torch.manual_seed(0)
+    lengths = 0.97 ** torch.arange(150.0) * torch.tensor([60, 15, 5] + [1] * 147)
+    mixes = [torch.linalg.qr(torch.randn(150, 150)).Q * lengths[:, None] for _ in "xy"]
+    terms = [Rows(*((torch.randn(100, 150) @ mix).to(dtype) for mix in mixes)) for _ in range(count)]
+    u, s, _ = svd(true_sum(terms))
+    assert s[0] > 400 * s[15]
+    assert oracle.overlap(spectrum(summed(Streaming, terms, rank=8)).u[:, 8:16].double(), u[:, 8:16]) > 0.99
+
+
+@given(seeds, st.integers(0, 5), st.integers(0, 5), st.integers(-12, 12), st.integers(1, 8))
+def test_a_sum_with_few_live_features_is_held_exactly(seed, inputs, outputs, exponent, count):
+    """Its columns cancel to exact zeros in the sweeps, or to rounding that has nowhere to turn."""
+    torch.manual_seed(seed)
+    live = torch.arange(60) < inputs, (torch.arange(50) < outputs) * 10.0**exponent
+    terms = [Rows(*(torch.randn(9, len(mask)) * mask for mask in live)) for _ in range(count)]
+    true = true_sum(terms)
+    assert (dense(summed(Streaming, terms)) - true).norm() <= 1e-4 * true.norm()
+
+
+@given(seeds, st.floats(0, 4), st.integers(-25, 15))
+def test_separated_columns_are_orthonormal_and_span_the_same(seed, decades, exponent):
+    torch.manual_seed(seed)
+    u, v = (torch.linalg.qr(torch.randn(length, 40)).Q for length in (200, 40))
+    found = separated(u * torch.logspace(0, -decades, 40) @ v * 10.0**exponent, 2 * SWEEPS_FOR_A_BASIS)
+    oracle.assert_close(found.T @ found, torch.eye(40), 1e-4)
+    assert oracle.overlap(found, u) > 0.9999
 
 
 def test_the_state_is_on_the_term_s_device_unless_it_is_offloaded():
