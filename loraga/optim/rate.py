@@ -11,6 +11,8 @@ WARMUP = 0.05
 WHITENED_STEP, LORA_GA_STEP = 0.056, 0.02
 # They were fitted up to this rank, and near this width and length.
 RANK, WIDTH, STEPS = 32, 576, 32
+# LoRA-GA's best rate did not fall with a run's length up to this, the longest that was tried.
+LORA_GA_STEPS = 256
 # Beyond this many tokens in a step, more of them hardly allow a higher rate.
 NOISY_TOKENS = 500
 # On few tokens the init overfits, and its steps look gentler than they are.
@@ -46,11 +48,11 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     """The rate at which a step disturbs the loss as much as changing the weights by a fixed share would."""
     record, targets = subject.config.record, subject.targets
     terrain, rank = record.terrain, median(target.rank for target in targets)
-    length = ((STEPS + 8) / (steps + 8)) ** (1 / 3)
     if terrain is None or record.report is None:
         if record.split and record.settings.get("scale") == "stable":  # a checkpoint of format 1
             scaling = median(target.scaling for target in targets)
-            return lora_ga_rule(scaling=scaling, rank=rank, gamma=record.settings["gamma"]) * length
+            rule = lora_ga_rule(scaling=scaling, rank=rank, gamma=record.settings["gamma"])
+            return rule * _for_length(steps, STEPS)
         raise LoraGAError("This run's statistics were not saved, so no rate can be chosen. Pass one as lr.")
     if not terrain.steepness:
         raise LoraGAError(
@@ -58,9 +60,10 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
         )
     per_batch = terrain.tokens or NOISY_TOKENS
     tokens, seen = per_batch * (batches_per_step or terrain.ranks), per_batch * record.report.batches_used
-    rate = length * math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
+    rate = math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
     if record.split:
-        return LORA_GA_STEP * rate
+        return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
+    rate *= _for_length(steps, STEPS)
     rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
     return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
 
@@ -68,6 +71,10 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
 def most_rise(subject: Subject, peak: float) -> float:
     """How many times higher than the chosen `peak` the whitened step may go."""
     return min(MOST_RISE, _ceiling(subject) / peak)
+
+
+def _for_length(steps: int, usual: int) -> float:
+    return ((usual + 8) / (steps + 8)) ** (1 / 3)
 
 
 def _ceiling(subject: Subject) -> float:

@@ -110,11 +110,14 @@ def rate(steps=32, lora=None, base=None, batches_per_step=None, **options):
     return loraga.create_optimizer(model, steps, batches_per_step=batches_per_step)[0].defaults["lr"]
 
 
-@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
-def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe):
+@pytest.mark.parametrize(
+    ("recipe", "shares"), [("lora-ga", {8: 1, 256: 1, 2104: 0.5}), ("whitened", {312: 0.5})]
+)
+def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe, shares):
     usual = rate(recipe=recipe)
     assert rate(lora={"lora_alpha": 256}, recipe=recipe) == pytest.approx(usual / 4)
-    assert rate(steps=312, recipe=recipe) == pytest.approx(usual / 2)
+    for steps, share in shares.items():
+        assert rate(steps=steps, recipe=recipe) == pytest.approx(usual * share)
     assert usual < rate(batches_per_step=4, recipe=recipe) < 2 * usual
 
 
