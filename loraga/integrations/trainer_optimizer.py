@@ -150,15 +150,15 @@ def warn_of_far_rate(trainer: Any, subject: Subject) -> None:
         return
     gamma = settings["gamma"]
     rule = median(rate.lora_ga_rule(scaling=t.scaling, rank=t.rank, gamma=gamma) for t in subject.targets)
-    most = rule * MOST_ABOVE
+    advised = rule
     with suppress(LoraGAError):  # there may be no statistics to choose from
-        most = max(most, 2 * _chosen_rate(trainer, subject))  # a short run, or few layers, bears more
-    if not rule / MOST_BELOW <= given <= most:
-        outcome = "oscillate or end higher" if given > rule else "fall slowly"
+        advised = _chosen_rate(trainer, subject)  # it also knows the layers, the batch and the run's length
+    if not min(rule / MOST_BELOW, advised / 2) <= given <= max(rule * MOST_ABOVE, advised * 2):
+        outcome = "oscillate or end higher" if given > advised else "fall slowly"
         warn(
-            f"The learning rate is {given:.2g}, and about {rule:.2g} suits LoRA-GA at this lora_alpha, rank "
-            f"and gamma, so the loss may {outcome}. Plain LoRA's rates do not carry over: search near "
-            f'{rule:.2g}, or give the callback lr="auto".'
+            f"The learning rate is {given:.2g}, and about {advised:.2g} suits this LoRA-GA run, so the loss "
+            f"may {outcome}. Plain LoRA's rates do not carry over: search near {advised:.2g}, or give the "
+            'callback lr="auto".'
         )
 
 

@@ -56,7 +56,8 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
         raise LoraGAError("This run's statistics were not saved, so no rate can be chosen. Pass one as lr.")
     if not terrain.steepness:
         raise LoraGAError(
-            "No linear layer or convolution got a gradient to choose a rate from. Pass one as lr."
+            "No rate can be chosen: no linear layer or convolution got a gradient, or their weights are all "
+            "zero. Pass one as lr."
         )
     per_batch = terrain.tokens or NOISY_TOKENS
     tokens, seen = per_batch * (batches_per_step or terrain.ranks), per_batch * record.report.batches_used

@@ -25,26 +25,44 @@ def rate_warnings(model, folder, options=None, optimizer=None, **arguments):
 @pytest.mark.parametrize(
     ("lora", "options", "arguments", "said"),
     [
-        ({}, {}, {"learning_rate": 1e-3}, "is 0.001, and about 0.0001 suits"),
+        ({}, {}, {"learning_rate": 1e-3}, "may oscillate"),
         ({}, {}, {"learning_rate": 5e-6}, "may fall slowly"),
         ({}, {}, {"learning_rate": 2e-4}, None),
         ({}, {"gamma": 1024}, {"learning_rate": 1e-3}, None),
         ({"lora_alpha": 128}, {}, {"learning_rate": 2e-4}, "may oscillate"),
-        ({"use_rslora": False}, {}, {"learning_rate": 2e-3}, "about 0.0002 suits"),
+        ({"use_rslora": False}, {}, {"learning_rate": 2e-3}, "may oscillate"),
         ({}, {"scale": "unit"}, {"learning_rate": 1e-2}, None),
         ({}, {}, {"learning_rate": 1e-2, "optim": "sgd"}, None),
     ],
 )
-def test_the_callback_warns_only_far_from_the_rule(lora, options, arguments, said, tmp_path):
+def test_the_callback_warns_only_of_a_far_rate(lora, options, arguments, said, tmp_path):
     found = rate_warnings(get_peft_model(tiny.llama(), tiny.lora(**lora)), tmp_path, options, **arguments)
     assert [said in message for message in found] == ([True] if said else [])
 
 
-def test_the_warning_reads_the_model_s_own_gamma_and_the_user_s_optimizer(tmp_path):
-    model = tiny.initialised(gamma=64)
+@pytest.mark.parametrize("gamma", [16, 64])
+def test_the_warning_reads_the_user_s_optimizer_and_advises_the_rate_that_auto_takes(gamma, tmp_path):
+    callbacks = [loraga.LoraGACallback(2, lr="auto")]
+    auto = trainer_for(tiny.initialised(gamma=gamma), tmp_path / "auto", callbacks, max_steps=1)
+    auto.train()
+    chosen = auto.optimizer.param_groups[0]["initial_lr"]
+
+    model = tiny.initialised(gamma=gamma)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
-    (message,) = rate_warnings(model, tmp_path, optimizer=optimizer, learning_rate=2e-4)
-    assert "is 0.003, and about 0.0002 suits" in message
+    (message,) = rate_warnings(model, tmp_path / "far", optimizer=optimizer, learning_rate=2e-4)
+    assert f"is 0.003, and about {chosen:.2g} suits" in message
+    assert not rate_warnings(tiny.initialised(gamma=gamma), tmp_path / "advised", learning_rate=chosen)
+
+
+def test_where_no_rate_can_be_chosen_the_warning_advises_the_rule(tmp_path):
+    base = tiny.llama()
+    for block in base.model.layers:
+        torch.nn.init.zeros_(block.mlp.down_proj.weight)  # a chosen rate is relative to the weights' size
+    model = get_peft_model(base, tiny.lora(target_modules=["down_proj"]))
+    with pytest.raises(loraga.LoraGAError, match="weights are all zero"):
+        loraga.create_optimizer(loraga.init(model, tiny.batches(), 2), steps=1)
+    (message,) = rate_warnings(model, tmp_path, learning_rate=1e-3)
+    assert "is 0.001, and about 0.0001 suits" in message
 
 
 @pytest.mark.parametrize(
