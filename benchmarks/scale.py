@@ -10,7 +10,7 @@ from transformers import LlamaForCausalLM
 
 import loraga
 from benchmarks.meters import MIB, in_new_process, peak_above_now, resident
-from benchmarks.workloads import PROJECTIONS, Workload, llama_7b
+from benchmarks.workloads import PROJECTIONS, Workload, import_backends, llama_7b
 
 
 def quantised_llama(workload: Workload) -> LlamaForCausalLM:
@@ -40,6 +40,7 @@ def quantised_llama(workload: Workload) -> LlamaForCausalLM:
 
 
 def measure(workload: Workload) -> str:
+    import_backends()
     model, batches = quantised_llama(workload), workload.batches()
     layers = [module for module in model.modules() if isinstance(module, bnb.nn.Linear4bit)]
     gradient = sum(4 * layer.in_features * layer.out_features for layer in layers) / MIB

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from peft import LoraConfig
+from peft import LoraConfig, get_peft_model
 from PIL import Image
 from transformers import (
     AutoModelForCausalLM,
@@ -39,6 +39,12 @@ def llama_7b(blocks: int, vocabulary: int) -> LlamaConfig:
         num_hidden_layers=blocks,
         vocab_size=vocabulary,
     )
+
+
+def import_backends() -> None:
+    """PEFT imports every installed quantiser when it first wraps a layer, which takes seconds and memory.
+    That is no contender's work, so it must be over before anything is measured."""
+    get_peft_model(torch.nn.Sequential(torch.nn.Linear(1, 1)), LoraConfig(target_modules=["0"]))
 
 
 def read_gsm8k(path: Path, encoder: Encoder) -> Iterator[Tokens]:
@@ -79,6 +85,7 @@ class Workload:
         return LoraConfig(r=self.rank, lora_alpha=16, use_rslora=True, target_modules=targets, **more)
 
     def load(self) -> Any:
+        import_backends()
         torch.manual_seed(0)
         dtype = getattr(torch, self.dtype)
         if self.model == "wide":

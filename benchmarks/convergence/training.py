@@ -10,11 +10,12 @@ import torch
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.study import Run
 from benchmarks.convergence.tasks import Task, supervised_tokens
-from benchmarks.workloads import Batch
+from benchmarks.workloads import Batch, import_backends
 
 
 class Runner:
     def __init__(self, task: Task) -> None:
+        import_backends()
         self._task = task
 
     def __call__(self, run: Run) -> dict[str, Any]:
