@@ -1,12 +1,18 @@
 """How close the streaming estimator comes to the exact SVD of autograd's gradient, on every layer."""
 
+from functools import partial
+from itertools import product
 from statistics import mean
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from benchmarks.contenders import loraga_init
 from benchmarks.workloads import PROJECTIONS, Workload
+from loraga.maths.estimators import Streaming
+
+Directions = tuple[Tensor, Tensor]  # orthonormal: A0's rows and B0's columns
 
 
 def captured(gradient: Tensor, a: Tensor, b: Tensor) -> float:
@@ -20,7 +26,7 @@ def overlap(ours: Tensor, exact: Tensor) -> float:
     return float((ours.T @ exact).square().sum() / ours.shape[1])
 
 
-def exact_directions(gradient: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+def exact_directions(gradient: Tensor, rank: int) -> Directions:
     if min(gradient.shape) <= 2048:
         u, _, vh = torch.linalg.svd(gradient, full_matrices=False)
         return vh[:rank].T, u[:, rank : 2 * rank]
@@ -32,7 +38,22 @@ def exact_directions(gradient: Tensor, rank: int) -> tuple[Tensor, Tensor]:
     return v[:, :rank], u[:, rank:]
 
 
-def compare(workload: Workload, counts: list[int]) -> None:
+def figures(model: Any, gradients: dict[str, Tensor], exact: dict[str, Directions], rank: int) -> str:
+    ratios, overlaps_a, overlaps_b = [], [], []
+    for name, gradient in gradients.items():
+        state, (exact_a, exact_b) = model.get_submodule(name).state_dict(), exact[name]
+        factors = state["lora_A.default.weight"].T, state["lora_B.default.weight"]
+        a, b = (torch.linalg.qr(factor[:, :rank].to(gradient)).Q for factor in factors)
+        ratios.append(captured(gradient, a, b) / captured(gradient, exact_a, exact_b))
+        overlaps_a.append(overlap(a, exact_a))
+        overlaps_b.append(overlap(b, exact_b))
+    return (
+        f"capture mean {mean(ratios):.4f}, worst {min(ratios):.4f}; "
+        f"overlap A0 {mean(overlaps_a):.4f}, B0 {mean(overlaps_b):.4f}"
+    )
+
+
+def compare(workload: Workload, counts: list[int], spares: list[int], earlies: list[int]) -> None:
     batches, oracle = workload.batches(), workload.load()
     layers = {name: m for name, m in oracle.named_modules() if name.rpartition(".")[2] in PROJECTIONS}
     for layer in layers.values():
@@ -42,28 +63,24 @@ def compare(workload: Workload, counts: list[int]) -> None:
         (oracle(**batch).loss * (batch["labels"][:, 1:] != -100).sum()).backward()
         if count not in counts:
             continue
-        model = loraga_init(workload.load(), batches[:count], workload)().get_base_model()
-        ratios, overlaps_a, overlaps_b = [], [], []
-        for name, layer in layers.items():
-            state, gradient = model.get_submodule(name).state_dict(), layer.weight.grad.float()
-            factors = state["lora_A.default.weight"].T, state["lora_B.default.weight"]
-            a, b = (torch.linalg.qr(f[:, : workload.rank].to(gradient)).Q for f in factors)
-            exact_a, exact_b = exact_directions(gradient, workload.rank)
-            ratios.append(captured(gradient, a, b) / captured(gradient, exact_a, exact_b))
-            overlaps_a.append(overlap(a, exact_a))
-            overlaps_b.append(overlap(b, exact_b))
-        print(
-            f"{count:3} batches, {len(layers)} layers: "
-            f"capture mean {mean(ratios):.4f}, worst {min(ratios):.4f}; "
-            f"overlap A0 {mean(overlaps_a):.4f}, B0 {mean(overlaps_b):.4f}",
-            flush=True,
-        )
+        gradients = {name: layer.weight.grad.float() for name, layer in layers.items()}
+        exact = {name: exact_directions(gradient, workload.rank) for name, gradient in gradients.items()}
+        for spare, early in product(spares, earlies):
+            Streaming.spare_columns, Streaming.terms_iterated_twice = spare, early
+            model = loraga_init(workload.load(), batches[:count], workload)().get_base_model()
+            found = figures(model, gradients, exact, workload.rank)
+            print(
+                f"{count:3} batches, {len(layers)} layers, {spare} spare, {early} early: {found}", flush=True
+            )
 
 
 if __name__ == "__main__":
     parser = Workload.parser(__doc__)
-    parser.add_argument("--counts", type=int, nargs="+", default=[1, 2, 8, 12, 32])
+    numbers = partial(parser.add_argument, type=int, nargs="+")
+    numbers("--counts", default=[1, 2, 8, 12, 32])
+    numbers("--spare", default=[Streaming.spare_columns], help="the state's columns beyond 2r")
+    numbers("--early", default=[Streaming.terms_iterated_twice], help="batches with a second iteration")
     arguments = parser.parse_args()
     arguments.iters = max(arguments.counts)
     print(workload := Workload.of(arguments))
-    compare(workload, arguments.counts)
+    compare(workload, arguments.counts, arguments.spare, arguments.early)

@@ -72,12 +72,13 @@ class Streaming(Sketch):
 
     # While a new term is still a large share of the sum, one subspace iteration cannot follow it.
     terms_iterated_twice = 8
+    # Columns beyond the 2r that are used let a direction grow before it enters the top 2r. From
+    # r=24 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
+    spare_columns = 24
 
     @classmethod
     def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
-        # Columns beyond the 2r that are used let a direction grow before it enters the top 2r. From
-        # r=24 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
-        width = min(2 * rank + max(24, rank // 2), d_out, d_in)
+        width = min(2 * rank + max(cls.spare_columns, rank // 2), d_out, d_in)
         return [(d_out, width), (d_in, width)]
 
     def add(self, term: Term) -> None:
