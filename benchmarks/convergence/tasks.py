@@ -111,6 +111,17 @@ class Nl2Bash(Task):
         return [p for p in pairs if p[1] not in tested], [p for p in pairs if p[1] in tested]
 
 
+class Utility(Nl2Bash):
+    """Classification by a causal model: the answer is the command's first word."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        def first_words(pairs: Pairs) -> Pairs:
+            return [(text, word) for text, command in pairs if (word := command.split()[0]).isalpha()]
+
+        train, test = super().read(data)
+        return first_words(train), first_words(test)
+
+
 class E2e(Task):
     """The dev file has more rows than a run reads, so it serves for training."""
 
@@ -165,4 +176,11 @@ class Cola(Task):
         }
 
 
-TASKS: dict[str, type[Task]] = {"gsm8k": Gsm8k, "nl2bash": Nl2Bash, "e2e": E2e, "cola": Cola, "notes": Notes}
+TASKS: dict[str, type[Task]] = {
+    "gsm8k": Gsm8k,
+    "nl2bash": Nl2Bash,
+    "utility": Utility,
+    "e2e": E2e,
+    "cola": Cola,
+    "notes": Notes,
+}

@@ -35,6 +35,7 @@ class Terrain:
     steepness: float  # see `planning.factors.steepness`
     tokens: float  # in a batch; 0 if only fused experts were adapted
     ranks: int  # that had batches of their own
+    labels: float = 0  # in a batch; 0 if they were not counted
 
 
 @dataclass

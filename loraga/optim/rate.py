@@ -15,6 +15,9 @@ RANK, WIDTH, STEPS = 32, 576, 32
 LORA_GA_STEPS = 256
 # Beyond this many tokens in a step, more of them hardly allow a higher rate.
 NOISY_TOKENS = 500
+# The noise comes with the labels, so a classifier's many input tokens do not average it out. A batch counts
+# as at most this many tokens for each label. The studies of text generation have two or three.
+TOKENS_PER_LABEL = 4
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
@@ -60,6 +63,8 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
             "zero. Pass one as lr."
         )
     per_batch = terrain.tokens or NOISY_TOKENS
+    if terrain.labels and not record.split:  # LoRA-GA's rate errs low on a classifier as it is
+        per_batch = min(per_batch, TOKENS_PER_LABEL * terrain.labels)
     tokens, seen = per_batch * (batches_per_step or terrain.ranks), per_batch * record.report.batches_used
     rate = math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
     if record.split:

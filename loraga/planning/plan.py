@@ -68,6 +68,7 @@ def make_plan(
         steepness=steepness(factors, record.fingerprint),
         tokens=tally.rows / tally.used,
         ranks=team.size // len(topology.same_data),
+        labels=tally.labels / tally.used,
     )
     whitening = Whitening()
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}

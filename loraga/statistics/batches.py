@@ -53,12 +53,12 @@ def has_no_supervised_token(batch: Any) -> bool:
     return isinstance(labels, Tensor) and bool((labels == IGNORED_LABEL).all())
 
 
-def _supervised_tokens(model: nn.Module, batch: Any) -> int | None:
+def supervised_tokens(model: nn.Module, batch: Any) -> int | None:
     """What the model's own loss is a mean over, as Trainer counts it."""
     labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
     if not isinstance(labels, Tensor):
         return None
-    if "shift_labels" not in batch and shifts_labels(_inner(model)):
+    if labels.ndim and "shift_labels" not in batch and shifts_labels(_inner(model)):
         labels = labels[..., 1:]
     return int((labels != IGNORED_LABEL).sum())
 
@@ -74,7 +74,7 @@ class TokenMean:
 
 
 def weight_of(loss_fn: LossFn, model: nn.Module, batch: Any) -> int:
-    return (isinstance(loss_fn, TokenMean) and _supervised_tokens(model, batch)) or 1
+    return (isinstance(loss_fn, TokenMean) and supervised_tokens(model, batch)) or 1
 
 
 def _inner(model: nn.Module) -> nn.Module:

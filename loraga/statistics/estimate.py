@@ -58,7 +58,7 @@ def estimate(
             "is in fp16, try bf16 or fp32."
         )
     copies = len(topology.same_data)
-    used, skipped, weight, rows = map(sum, zip(*team.share(astuple(passes.tally)), strict=True))
+    used, skipped, weight, rows, labels = map(sum, zip(*team.share(astuple(passes.tally)), strict=True))
     if not used:
         raise LoraGAError(
             f"None of the {skipped} batches has a supervised token: every label is -100. Check the masking "
@@ -73,7 +73,7 @@ def estimate(
     unit = max(team.share(passes.unit))
     if team.size > 1:
         _add_up_ranks(sums.matrices, passes.unit / unit, copies, team)
-    tally = Tally(used // copies, skipped // copies, weight / unit / copies, rows / copies)
+    tally = Tally(used // copies, skipped // copies, weight / unit / copies, rows / copies, labels / copies)
     return Estimate(sums.matrices, tally, state_bytes)
 
 

@@ -21,6 +21,7 @@ from loraga.statistics.batches import (
     first_batches,
     has_no_supervised_token,
     moved,
+    supervised_tokens,
     weight_of,
 )
 from loraga.statistics.sliced_loss import sliced_loss
@@ -42,6 +43,7 @@ class Tally:
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
     rows: float = 0  # tokens or patches, at the layer that saw the most
+    labels: float = 0  # supervised tokens, or a classifier's rows. A batch without labels counts its `rows`
 
 
 class Passes:
@@ -101,6 +103,7 @@ class Passes:
             self.tally.used += 1
             self.tally.weight += weight
             self.tally.rows += self._rows
+            self.tally.labels += supervised_tokens(self._model, batch) or self._rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.

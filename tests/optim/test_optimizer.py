@@ -2,6 +2,7 @@
 
 import copy
 import io
+import json
 
 import pytest
 import torch
@@ -119,6 +120,48 @@ def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe, shares):
     for steps, share in shares.items():
         assert rate(steps=steps, recipe=recipe) == pytest.approx(usual * share)
     assert usual < rate(batches_per_step=4, recipe=recipe) < 2 * usual
+
+
+def classifier(key, recipe):
+    """16 batches of 32 tokens and 2 labels. Under another key than "labels", loraga cannot count those."""
+    data = [{"input_ids": batch["input_ids"], key: torch.tensor([0, 1])} for batch in tiny.batches(16)]
+    config = tiny.lora(lora_alpha=1024, target_modules=["query", "value"])
+
+    def loss(model, batch):
+        return model(input_ids=batch["input_ids"], labels=batch[key]).loss
+
+    return tiny.initialised(tiny.bert(), data, config, recipe=recipe, loss_fn=loss)
+
+
+def rate_of(model):
+    return loraga.create_optimizer(model, 32)[0].defaults["lr"]
+
+
+@pytest.mark.parametrize(("recipe", "counted"), [("whitened", 8), ("lora-ga", 32)])
+def test_for_the_whitened_rate_a_label_is_worth_at_most_four_tokens(recipe, counted):
+    def documented(tokens):
+        return (tokens / (tokens + 500)) ** 0.5 * 16 * tokens / (16 * tokens + 128)
+
+    share = rate_of(classifier("labels", recipe)) / rate_of(classifier("answers", recipe))
+    assert share == pytest.approx(documented(counted) / documented(32))
+
+
+def test_a_checkpoint_without_a_count_of_labels_keeps_its_rate(tmp_path):
+    classifier("labels", "whitened").save_pretrained(tmp_path)
+    assert rate_of(loraga.resume(tiny.bert(), tmp_path)) == rate_of(classifier("labels", "whitened"))
+    record = json.loads((tmp_path / "loraga.json").read_text())
+    del record["terrain"]["labels"]
+    (tmp_path / "loraga.json").write_text(json.dumps(record))
+    assert rate_of(loraga.resume(tiny.bert(), tmp_path)) == rate_of(classifier("answers", "whitened"))
+
+
+def test_a_causal_model_s_batch_may_have_one_label_for_a_loss_of_the_user_s():
+    data = [batch | {"labels": torch.tensor(5)} for batch in tiny.batches(rows=1)]
+
+    def loss(model, batch):
+        return nn.functional.cross_entropy(model(batch["input_ids"]).logits[0, -1], batch["labels"])
+
+    assert rate_of(tiny.initialised(data=data, loss_fn=loss, **WHITENED)) > 0
 
 
 def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
