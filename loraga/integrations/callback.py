@@ -151,7 +151,7 @@ class LoraGACallback(TrainerCallback):
             trainer_optimizer.warn_if_only_the_init_applies(trainer)
         trainer_optimizer.adopt_length(trainer)
         if ours and (whitened or self._lr == "auto"):
-            trainer_optimizer.adopt_schedule(trainer)
+            trainer_optimizer.adopt_schedule(trainer, subject)
             if at_start:
                 trainer_optimizer.adopt_betas(trainer)
         if not at_start:

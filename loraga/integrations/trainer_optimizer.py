@@ -80,13 +80,14 @@ def adopt_length(trainer: Any) -> None:
             group["steps"] = trainer.state.max_steps
 
 
-def adopt_schedule(trainer: Any) -> None:
+def adopt_schedule(trainer: Any, subject: Subject) -> None:
     """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
     args, scheduler = trainer.args, _scheduler(trainer)
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
     if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
         if untouched:
-            share = schedule_for(unwrapped(trainer.optimizer), trainer.state.max_steps)
+            batches = _batches_per_step(trainer, subject)
+            share = schedule_for(unwrapped(trainer.optimizer), subject, trainer.state.max_steps, batches)
             scheduler.lr_lambdas = [share] * len(scheduler.base_lrs)
         _set_peaks(trainer, rise.follow(scheduler).base_lrs)
 
@@ -115,9 +116,12 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
 
 
 def _chosen_rate(trainer: Any, subject: Subject) -> float:
+    return rate.chosen_rate(subject, trainer.state.max_steps, _batches_per_step(trainer, subject))
+
+
+def _batches_per_step(trainer: Any, subject: Subject) -> int:
     args, terrain = trainer.args, subject.config.record.terrain
-    batches = args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
-    return rate.chosen_rate(subject, trainer.state.max_steps, batches)
+    return args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
 
 
 def adopt_betas(trainer: Any) -> None:

@@ -72,13 +72,16 @@ def create_optimizer(
         )
         if lr is None:
             rise.allow(optimizer.param_groups[0], rate.most_rise(subject, peak))
-    return optimizer, rise.follow(LambdaLR(optimizer, schedule_for(optimizer, steps)))
+    share = schedule_for(optimizer, subject, steps, batches_per_step)
+    return optimizer, rise.follow(LambdaLR(optimizer, share))
 
 
-def schedule_for(optimizer: Any, steps: int) -> Callable[[int], float]:
-    return partial(
-        rate.whitened_schedule if isinstance(optimizer, WhitenedAdam) else rate.schedule, steps=steps
-    )
+def schedule_for(
+    optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None
+) -> Callable[[int], float]:
+    noisy = rate.has_few_labels(subject.config.record.terrain, batches_per_step)
+    falls_late = isinstance(optimizer, WhitenedAdam) and not noisy
+    return partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
 
 
 def parameter_groups(subject: Subject) -> list[dict[str, Any]]:

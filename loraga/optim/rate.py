@@ -3,6 +3,7 @@
 import math
 from statistics import median
 
+from loraga.checkpoint.record import Terrain
 from loraga.errors import LoraGAError
 from loraga.model.subject import Subject
 
@@ -39,6 +40,14 @@ def whitened_schedule(step: int, steps: int) -> float:
     """It falls later than a line does, since the whitened step slows the noisy directions by itself."""
     share = schedule(step, steps)
     return share if step < math.ceil(WARMUP * steps) else math.sqrt(share)
+
+
+def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = None) -> bool:
+    """Whether steps are noisy for want of labels, as a classifier's are. A late decay ends on that noise."""
+    if terrain is None or not terrain.labels:
+        return False
+    counted = TOKENS_PER_LABEL * terrain.labels
+    return counted < terrain.tokens and counted * (batches_per_step or terrain.ranks) < NOISY_TOKENS
 
 
 def chosen_betas(steps: int) -> tuple[float, float]:

@@ -71,6 +71,21 @@ def test_a_resumed_run_is_exact(tmp_path):
         ).read_bytes()
 
 
+def test_a_classifier_s_rate_falls_in_a_line_and_resumes_on_it(tmp_path):
+    rows = [{"input_ids": row["input_ids"], "labels": number % 2} for number, row in enumerate(ROWS)]
+
+    def shares(resume=None):
+        model = get_peft_model(tiny.bert(), tiny.lora(target_modules=["query", "value"], task_type="SEQ_CLS"))
+        arguments = TrainingArguments(tmp_path, **STEPS | {"logging_steps": 1, "logging_strategy": "steps"})
+        callbacks = [loraga.LoraGACallback(4, recipe="whitened")]
+        trainer = Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
+        trainer.train(resume_from_checkpoint=resume)
+        return [entry["learning_rate"] / peaks(trainer)[0] for entry in trainer.state.log_history[:4]]
+
+    assert shares() == pytest.approx([1 / 2, 1, 2 / 3, 1 / 3])
+    assert shares(str(tmp_path / "checkpoint-2")) == pytest.approx([1 / 2, 1, 2 / 3, 1 / 3])
+
+
 def test_a_run_that_is_resumed_with_more_steps_spreads_its_whitening_over_them(tmp_path):
     trained(tmp_path)
     longer = make_trainer(tmp_path / "longer", max_steps=6, lr_scheduler_type="constant")

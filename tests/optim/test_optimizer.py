@@ -173,15 +173,24 @@ def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
     ] * 2
 
 
-@pytest.mark.parametrize(("recipe", "power"), [("lora-ga", 1), ("whitened", 0.5)])
-def test_the_schedule_warms_up_and_then_falls_to_zero(recipe, power):
-    optimizer, schedule = loraga.create_optimizer(tiny.initialised(recipe=recipe), 40, lr=1)
+def assert_warms_up_and_falls(model, power, **options):
+    optimizer, schedule = loraga.create_optimizer(model, 40, lr=1, **options)
     rates = []
     for _ in range(42):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
         schedule.step()
     assert rates == pytest.approx([1 / 3, 2 / 3, *((n / 38) ** power for n in range(38, 0, -1)), 0, 0])
+
+
+@pytest.mark.parametrize(("recipe", "power"), [("lora-ga", 1), ("whitened", 0.5)])
+def test_the_schedule_warms_up_and_then_falls_to_zero(recipe, power):
+    assert_warms_up_and_falls(tiny.initialised(recipe=recipe), power)
+
+
+@pytest.mark.parametrize(("batches_per_step", "power"), [(None, 1), (62, 1), (63, 0.5)])
+def test_a_classifier_s_rate_falls_in_a_line_unless_a_step_has_125_labels(batches_per_step, power):
+    assert_warms_up_and_falls(classifier("labels", "whitened"), power, batches_per_step=batches_per_step)
 
 
 @pytest.mark.parametrize(
