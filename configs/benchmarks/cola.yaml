@@ -10,6 +10,7 @@ arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 20}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}
   lora-ga: {method: loraga, options: {iters: 4}}
   lora-ga-doubled: {method: loraga, options: {iters: 4, rate_times: 2}}

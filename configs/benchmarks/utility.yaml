@@ -9,4 +9,5 @@ arms:
   lora-betas: {method: lora, lr: 4.6e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
