@@ -73,10 +73,6 @@ class TokenMean:
         return self.loss_fn(model, batch)
 
 
-def weight_of(loss_fn: LossFn, model: nn.Module, batch: Any) -> int:
-    return (isinstance(loss_fn, TokenMean) and supervised_tokens(model, batch)) or 1
-
-
 def _inner(model: nn.Module) -> nn.Module:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 

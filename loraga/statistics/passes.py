@@ -17,12 +17,12 @@ from loraga.model.targets import Target
 from loraga.model.topology import Topology
 from loraga.statistics.batches import (
     LossFn,
+    TokenMean,
     checked_loss,
     first_batches,
     has_no_supervised_token,
     moved,
     supervised_tokens,
-    weight_of,
 )
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
@@ -85,7 +85,8 @@ class Passes:
                 bar.update()
 
     def _step(self, batch: Any, counts: bool) -> None:
-        weight = weight_of(self._loss_fn, self._model, batch)
+        labels = supervised_tokens(self._model, batch)
+        weight = (isinstance(self._loss_fn, TokenMean) and labels) or 1
         self._rows = 0
         self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
@@ -103,7 +104,7 @@ class Passes:
             self.tally.used += 1
             self.tally.weight += weight
             self.tally.rows += self._rows
-            self.tally.labels += supervised_tokens(self._model, batch) or self._rows
+            self.tally.labels += labels or self._rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.
