@@ -34,9 +34,9 @@ def kept_eigenpairs(length: int) -> int:
 
 
 class Covariance(Sketch):
-    """Holds the sum M as `v · core · vᵀ`, and replaces it after each term by its Nyström approximation.
+    """Holds the sum M as `vᵀ · core · v`, and replaces it after each term by its Nyström approximation.
 
-    Unsettled, the state holds `M·v` and `vᵀ·M·v`, for the M that includes the new term.
+    Unsettled, the state holds `v·M` and `v·M·vᵀ`, for the M that includes the new term.
     """
 
     degree = 2
@@ -46,7 +46,7 @@ class Covariance(Sketch):
     def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
         length = (d_out, d_in)[cls.axis]
         width = kept_eigenpairs(length)
-        return [(length, width), (width, width), ()]
+        return [(width, length), (width, width), ()]
 
     def add(self, term: Term) -> None:
         samples = term.inputs() if self.axis else term.outputs()
@@ -64,14 +64,12 @@ class Covariance(Sketch):
             settle([self])
         v, core, trace = (tensor.to(term.like.device) for tensor in self.state)
         times_v, seen = _products(samples, v)
-        self.store(
-            [torch.addmm(times_v, v, core), torch.addmm(core, seen.T, seen), trace + samples.trace], term
-        )
+        self.store([times_v.addmm_(core, v), torch.addmm(core, seen.T, seen), trace + samples.trace], term)
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
         v = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
-        in_basis = v.mT @ times_v
+        in_basis = v @ times_v.mT
         return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
@@ -80,18 +78,18 @@ class Covariance(Sketch):
         v, core, trace = self.zero_state(d_out, d_in)
         if self.state:
             width = len(self.state[1])
-            v[block[self.axis], :width] = self.state[0]
+            v[:width, block[self.axis]] = self.state[0]
             core[:width, :width] = self.state[1] * factor
             trace += self.state[2] * factor
         return [v, core, trace]
 
     def absorb(self, other: list[Tensor]) -> None:
         v, core, trace = (tensor.to(other[0].device) for tensor in self.state)
-        both = torch.cat([v, other[0]], 1)
+        both = torch.cat([v, other[0]]).T
         basis = orthonormal(both)
         in_basis = basis.T @ both
         vectors, values = _falling(in_basis @ torch.block_diag(core, other[1]) @ in_basis.T)
-        merged = basis @ vectors[:, : len(core)], values[: len(core)].diag(), trace + other[2]
+        merged = (basis @ vectors[:, : len(core)]).T, values[: len(core)].diag(), trace + other[2]
         for ours, new in zip(self.state, merged, strict=True):
             ours.copy_(new)
 
@@ -99,7 +97,7 @@ class Covariance(Sketch):
     def summarised(*stacks: Tensor) -> Iterable[Eigenpairs]:
         v, core, trace = stacks
         vectors, values = _falling(core)
-        return map(Eigenpairs, v @ vectors, values, trace)
+        return map(Eigenpairs, v.mT @ vectors, values, trace)
 
 
 class InputCovariance(Covariance):
@@ -111,13 +109,13 @@ class OutputCovariance(Covariance):
 
 
 def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The samples' covariance times `v`, and the weighted samples times `v`."""
+    """`v` times the samples' covariance, and the weighted samples times `vᵀ`."""
     rows, _, weights = samples
-    seen = back = rows @ v.to(rows.dtype)
+    seen = back = rows @ v.to(rows.dtype).T
     if weights is not None:
         seen = seen * weights
         back = (seen * weights).to(rows.dtype)
-    return (rows.T @ back).float(), seen.float()
+    return (back.T @ rows).float(), seen.float()
 
 
 def _falling(symmetric: Tensor) -> tuple[Tensor, Tensor]:

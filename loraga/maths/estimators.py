@@ -18,7 +18,7 @@ from loraga.maths.lowrank import (
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
 
-# Between two products the columns need only be far enough apart to survive the next one's rounding.
+# Between two products the rows need only be far enough apart to survive the next one's rounding.
 SWEEPS_ON_THE_WAY = 4
 
 
@@ -51,35 +51,35 @@ class Exact(Sketch):
 
 
 class _Total(NamedTuple):
-    """`left · vᵀ` plus a term. Its products are in fp32."""
+    """`leftᵀ · v` plus a term. Its products are in fp32."""
 
     left: Tensor
     v: Tensor
     term: Term
 
     def times(self, z: Tensor) -> Tensor:
-        return (self.left @ (self.v.T @ z)).add_(self.term.times(z))
+        return (z @ self.v.T @ self.left).add_(self.term.times(z))
 
     def transposed_times(self, y: Tensor) -> Tensor:
-        return (self.v @ (self.left.T @ y)).add_(self.term.transposed_times(y))
+        return (y @ self.left.T @ self.v).add_(self.term.transposed_times(y))
 
 
 class Streaming(Sketch):
-    """Holds the sum S as `left · vᵀ`, with `v` orthonormal, and follows it by subspace iteration.
+    """Holds the sum S as `leftᵀ · v`, with `v`'s rows orthonormal, and follows it by subspace iteration.
 
-    Unsettled, the same two tensors hold `y = S·v` and `z = Sᵀ·y`, for the S that includes the new term.
+    Unsettled, the same two tensors hold `y = v·Sᵀ` and `z = y·S`, for the S that includes the new term.
     """
 
     # While a new term is still a large share of the sum, one subspace iteration cannot follow it.
     terms_iterated_twice = 8
-    # Columns beyond the 2r that are used let a direction grow before it enters the top 2r. From
+    # Directions beyond the 2r that are used let a direction grow before it enters the top 2r. From
     # r=24 up the width stays within 3r, the size of LoRA's gradients and Adam moments.
     spare_columns = 24
 
     @classmethod
     def state_shapes(cls, d_out: int, d_in: int, rank: int) -> list[tuple[int, ...]]:
         width = min(2 * rank + max(cls.spare_columns, rank // 2), d_out, d_in)
-        return [(d_out, width), (d_in, width)]
+        return [(width, d_out), (width, d_in)]
 
     def add(self, term: Term) -> None:
         if not self.state:
@@ -90,7 +90,7 @@ class Streaming(Sketch):
         left, v = (tensor.to(term.like.device) for tensor in self.state)
         total = _Total(left, v, term)
         y = (left + term.times(v)).float()  # `total.times(v)`, since `v` is orthonormal
-        # A token that is new to `v` has a zero row there, so only a second iteration sees it.
+        # A token that is new to `v` has a zero column there, so only a second iteration sees it.
         if self.terms < self.terms_iterated_twice or isinstance(term, Lookups):
             z = total.transposed_times(separated(y, SWEEPS_ON_THE_WAY))
             y = separated(total.times(separated(z, SWEEPS_ON_THE_WAY)), SWEEPS_FOR_A_BASIS)
@@ -100,28 +100,28 @@ class Streaming(Sketch):
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         y, z = stacks
         v = basis_of(z, self._random(z))
-        return [y @ (shifted_inverse(y.mT @ y, self.unsettled) @ (z.mT @ v)), v]
+        return [v @ z.mT @ shifted_inverse(y @ y.mT, self.unsettled) @ y, v]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         settle([self])
         left, v = self.zero_state(d_out, d_in)
         if self.state:
-            width = self.state[0].shape[1]
-            left[block[0], :width] = self.state[0] * factor
-            v[block[1], :width] = self.state[1]
+            width = len(self.state[0])
+            left[:width, block[0]] = self.state[0] * factor
+            v[:width, block[1]] = self.state[1]
         return [left, v]
 
     def absorb(self, other: list[Tensor]) -> None:
         both = (
-            torch.cat([ours.to(theirs), theirs], 1) for ours, theirs in zip(self.state, other, strict=True)
+            torch.cat([ours.to(theirs), theirs]).T for ours, theirs in zip(self.state, other, strict=True)
         )
-        u, s, v = svd_of_product(*both).leading(self.state[0].shape[1])
-        self.state[0].copy_(u * s)
-        self.state[1].copy_(v)
+        u, s, v = svd_of_product(*both).leading(len(self.state[0]))
+        self.state[0].copy_((u * s).T)
+        self.state[1].copy_(v.T)
 
     @staticmethod
     def summarised(*stacks: Tensor) -> Iterable[Spectrum]:
-        return map(Spectrum, *svd_of_product(*stacks))
+        return map(Spectrum, *svd_of_product(*(stack.mT for stack in stacks)))
 
     def _random(self, like: Tensor) -> Tensor:
         return random_basis(*like.shape[-2:], self.seed, like.device)

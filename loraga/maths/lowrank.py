@@ -10,7 +10,7 @@ BASIS_SHIFT = 1e-13
 BASIS_NUDGE = 2e-8
 # Each lifts a small singular value by half, so that noise cannot be lifted more than five times.
 EVENING_STEPS = 4
-# For `separated`: after this many, a projection onto the columns is as exact as fp32 allows.
+# For `separated`: after this many, a projection onto the rows is as exact as fp32 allows.
 SWEEPS_FOR_A_BASIS = 8
 
 
@@ -55,29 +55,28 @@ def shifted_inverse(gram: Tensor, shift: float) -> Tensor:
     return 2 * inverse - triangle @ (triangle.mT @ gram @ triangle) @ triangle.mT
 
 
-def basis_of(columns: Tensor, random: Tensor) -> Tensor:
-    """An orthonormal basis for fp64 columns. Where they are dependent it is filled up with short columns
-    from `random`, so that a subspace iteration can still find new directions."""
-    lengths = torch.linalg.vector_norm(columns, dim=-2, keepdim=True)
-    nudged = torch.addcmul(columns, random.to(columns), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
-    return nudged @ orthonormaliser(nudged.mT @ nudged, BASIS_SHIFT)
+def basis_of(rows: Tensor, random: Tensor) -> Tensor:
+    """An orthonormal basis for fp64 rows. Where they are dependent it is filled up with short rows from
+    `random`, so that a subspace iteration can still find new directions."""
+    lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+    nudged = torch.addcmul(rows, random.to(rows), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
+    return orthonormaliser(nudged @ nudged.mT, BASIS_SHIFT).mT @ nudged
 
 
-def separated(columns: Tensor, sweeps: int) -> Tensor:
-    """Unit columns with the same span as these [d, k], nearer orthogonal with each sweep. For use in a hook,
-    where one layer's factorisation would be a slow call of its own.
+def separated(rows: Tensor, sweeps: int) -> Tensor:
+    """Overwrites [k, d] rows with unit ones of the same span, nearer orthogonal with each sweep. For use in a
+    hook, where one layer's factorisation would be a slow call of its own.
 
-    A sweep projects out of each column the ones before it, one after another, as Kaczmarz's method does.
+    A sweep projects out of each row the ones before it, one after another, as Kaczmarz's method does.
     That is one solve with the Gram matrix's upper half. A projection only shortens, so it cannot blow up.
     """
-    tiny = torch.finfo(columns.dtype).tiny
-    floor = columns.new_full(columns.shape[1:], tiny).diag()  # so that a zero column stays zero
-    rows = columns.T.clone(memory_format=torch.contiguous_format)  # the solve is faster in this layout
+    tiny = torch.finfo(rows.dtype).tiny
+    floor = rows.new_full(rows.shape[:1], tiny).diag()  # so that a zero row stays zero
     columns = rows.T
     for _ in range(sweeps):
         gram = torch.addmm(floor, rows, columns)
         torch.linalg.solve_triangular(gram, columns, upper=True, left=False, out=columns)
-    return columns.div_(torch.linalg.vector_norm(columns, dim=0).clamp(min=tiny**0.5))
+    return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp(min=tiny**0.5))
 
 
 def evened(rows: Tensor) -> Tensor:
@@ -104,6 +103,8 @@ def _inverse_lengths(squares: Tensor) -> Tensor:
 
 
 def svd(matrix: Tensor) -> Spectrum:
+    if matrix.shape[-2] < matrix.shape[-1]:  # LAPACK is up to three times as fast on a tall one
+        return Spectrum(*reversed(svd(matrix.mT)))
     u, s, vh = torch.linalg.svd(matrix, full_matrices=False)
     return Spectrum(u, s, vh.mT)
 

@@ -1,6 +1,7 @@
 """One backward pass's contribution to a [d_out, d_in] weight gradient, without forming it.
 
-The estimators see only this interface, so a new layer kind needs no change to them.
+The estimators see only this interface, so a new layer kind needs no change to them. A thin matrix is
+held as [k, d] rows, here and in the sums: a CPU makes a wide product up to twice as fast as a tall one.
 """
 
 from dataclasses import dataclass
@@ -28,10 +29,10 @@ class Term(Protocol):
         """A tensor with the device and the dtype of this term's products."""
 
     def times(self, v: Tensor) -> Tensor:
-        """`G · v`, from [d_in, k]."""
+        """G times each of [k, d_in] rows."""
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        """`Gᵀ · q`, from [d_out, k]."""
+        """Gᵀ times each of [k, d_out] rows."""
 
     def dense(self) -> Tensor:
         """In fp32 or better."""
@@ -80,10 +81,10 @@ class Rows:
         return self.dy
 
     def times(self, v: Tensor) -> Tensor:
-        return self.dy.T @ (self.x @ v.to(self.x.dtype))
+        return (self.x @ v.to(self.x.dtype).T).T @ self.dy
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return self.x.T @ (self.dy @ q.to(self.dy.dtype))
+        return (self.dy @ q.to(self.dy.dtype).T).T @ self.x
 
     def dense(self) -> Tensor:
         return _precise(self.dy).T @ _precise(self.x)
@@ -116,10 +117,10 @@ class Lookups:
         return self.dy
 
     def times(self, v: Tensor) -> Tensor:
-        return self.dy.T @ v[self.ids]
+        return v[:, self.ids] @ self.dy
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return self._summed_by_id(self.dy @ q)
+        return self._summed_by_id(self.dy @ q.T).T
 
     def dense(self) -> Tensor:
         return self._summed_by_id(self.dy).T
@@ -157,10 +158,10 @@ class Whole:
         return self.gradient
 
     def times(self, v: Tensor) -> Tensor:
-        return self.gradient @ v.to(self.gradient.dtype)
+        return v.to(self.gradient.dtype) @ self.gradient.T
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return self.gradient.T @ q.to(self.gradient.dtype)
+        return q.to(self.gradient.dtype) @ self.gradient
 
     def dense(self) -> Tensor:
         return _precise(self.gradient)

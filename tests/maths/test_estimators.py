@@ -85,7 +85,8 @@ def test_every_kind_of_term_is_the_same_matrix(seed, d_out, vocabulary):
     for term in (Rows(one_hot, dy), Lookups(ids, dy, vocabulary), Whole(gradient)):
         assert term.shape == gradient.shape
         oracle.assert_close(
-            (term.dense(), term.times(v), term.transposed_times(q)), (gradient, gradient @ v, gradient.T @ q)
+            (term.dense(), term.times(v.T).T, term.transposed_times(q.T).T),
+            (gradient, gradient @ v, gradient.T @ q),
         )
 
 
@@ -102,7 +103,7 @@ def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, wi
 def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, decades, exponent):
     torch.manual_seed(seed)
     columns = torch.randn(200, 40) * torch.logspace(0, -decades, 40) @ torch.randn(40, 40)
-    basis = basis_of(columns.double() * 10.0**exponent, random_basis(200, 40, 0, CPU)).float()
+    basis = basis_of(columns.T.double() * 10.0**exponent, random_basis(40, 200, 0, CPU)).T.float()
     lengths = torch.linalg.svdvals(basis)
     # It is orthonormal as far as fp32 can tell the columns apart, and beyond that it still has full rank.
     apart = torch.linalg.svdvals(columns / columns.norm(dim=0)) > 1e-4
@@ -138,7 +139,7 @@ def test_a_token_that_first_comes_late_is_still_seen():
 
 
 def test_fp16_is_widened_since_its_sums_would_overflow_and_bf16_is_not():
-    rows, ones = torch.full((4, 3), 200.0), torch.ones(3, 1)
+    rows, ones = torch.full((4, 3), 200.0), torch.ones(1, 3)
     assert Rows(rows.half(), rows.half()).times(ones).unique().item() == 4 * 3 * 200**2
     assert Rows(rows, rows.bfloat16()).times(ones).dtype == torch.bfloat16
 
@@ -162,7 +163,7 @@ def test_a_block_is_scaled_by_its_factor(cls):
 
 @pytest.mark.parametrize(("rank", "width"), [(8, 40), (64, 160), (512, 300)])
 def test_the_state_is_as_wide_as_the_manual_says(rank, width):
-    assert Streaming.state_shapes(400, 300, rank) == [(400, width), (300, width)]
+    assert Streaming.state_shapes(400, 300, rank) == [(width, 400), (width, 300)]
 
 
 @pytest.mark.parametrize("cls", [Streaming, RoughStreaming, InputCovariance, OutputCovariance])
@@ -208,10 +209,10 @@ def test_a_sum_with_few_live_features_is_held_exactly(seed, inputs, outputs, exp
 
 
 @given(seeds, st.floats(0, 4), st.integers(-25, 15))
-def test_separated_columns_are_orthonormal_and_span_the_same(seed, decades, exponent):
+def test_separated_rows_are_orthonormal_and_span_the_same(seed, decades, exponent):
     torch.manual_seed(seed)
     u, v = (torch.linalg.qr(torch.randn(length, 40)).Q for length in (200, 40))
-    found = separated(u * torch.logspace(0, -decades, 40) @ v * 10.0**exponent, 2 * SWEEPS_FOR_A_BASIS)
+    found = separated(v.T * torch.logspace(0, -decades, 40) @ u.T * 10.0**exponent, 2 * SWEEPS_FOR_A_BASIS).T
     oracle.assert_close(found.T @ found, torch.eye(40), 1e-4)
     assert oracle.overlap(found, u) > 0.9999
 
