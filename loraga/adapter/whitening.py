@@ -22,5 +22,13 @@ class Whitening(dict[str, Tensor]):
         basis, shrink = (self.get(f"{target.name}.{side}.{part}") for part in Whitener._fields)
         return None if basis is None or shrink is None else Whitener(basis, shrink)
 
+    def put_head(self, layer: Target, whitener: Whitener, gain: Tensor) -> None:
+        """A head's weight reads its input as A does."""
+        self.put(layer, "A", whitener)
+        self[f"{layer.name}.gain"] = gain
+
+    def gain(self, layer: Target) -> float:
+        return float(self.get(f"{layer.name}.gain", 1))
+
     def __deepcopy__(self, memo: Any) -> "Whitening":
         return self  # it is large, and never changes

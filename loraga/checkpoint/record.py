@@ -36,6 +36,7 @@ class Terrain:
     tokens: float  # in a batch; 0 if only fused experts were adapted
     ranks: int  # that had batches of their own
     labels: float = 0  # in a batch; 0 if they were not counted
+    head_steepness: float = 0  # see `planning.head.whiten_head`
 
 
 @dataclass

@@ -3,18 +3,16 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
-from itertools import compress
 from statistics import median
 from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.errors import LoraGAError, warn
-from loraga.maths.halves import SIDES
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate, rise
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
-from loraga.optim.create import coordinates, parameter_groups, schedule_for
+from loraga.optim.create import coordinates, schedule_for, trained_parameters
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -47,13 +45,14 @@ class _AdamForTrainer(WhitenedAdam):
     def __init__(
         self, trainer_groups: list[dict[str, Any]], subject: Callable[[], Subject], **options: Any
     ) -> None:
-        """Trainer's groups say what decays. They are split further, since only the factors get our rate."""
-        factors = set(parameter_groups(subject())[0]["params"])
+        """Trainer's groups say what decays. They are split further, since the kinds get different rates."""
+        factors, head, _ = trained_parameters(subject())
+        kinds = dict.fromkeys(factors, "factor") | dict.fromkeys(head, "head")
         groups = [
             group | {"params": members}
-            for are_factors in (True, False)
+            for kind in ("factor", "head", None)
             for group in trainer_groups
-            if (members := [p for p in group["params"] if (p in factors) == are_factors])
+            if (members := [p for p in group["params"] if kinds.get(p) == kind])
         ]
         super().__init__(groups, coordinates=lambda: coordinates(subject()), **options)
 
@@ -105,14 +104,18 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     peak = _chosen_rate(trainer, subject)
     if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
         peak *= rate.SHARE_FOR_PLAIN_ADAM
-    factors = {target.parameter(side) for target in subject.targets for side in SIDES}
-    others = any(p.requires_grad and p not in factors for p in subject.runner.parameters())
+    factors, head, others = map(set, trained_parameters(subject))
     # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
-    safe = [not others or all(p in factors for p in group["params"]) for group in groups]
-    if isinstance(optimizer, WhitenedAdam):
-        for group in compress(groups, safe):
-            rise.allow(group, rate.most_rise(subject, peak))
-    _set_peaks(trainer, [peak if alone else rate.for_other_parameters(peak) for alone in safe])
+    peaks = [rate.for_other_parameters(peak)] * len(groups)
+    for number, group in enumerate(groups):
+        if not (head or others) or factors.issuperset(group["params"]):
+            peaks[number] = peak
+            if isinstance(optimizer, WhitenedAdam):
+                rise.allow(group, rate.most_rise(subject, peak))
+        elif isinstance(optimizer, WhitenedAdam) and head.issuperset(group["params"]):
+            batches = _batches_per_step(trainer, subject)
+            peaks[number] = rate.for_head(subject, peak, trainer.state.max_steps, batches)
+    _set_peaks(trainer, peaks)
 
 
 def _chosen_rate(trainer: Any, subject: Subject) -> float:

@@ -10,7 +10,7 @@ from torch import nn
 
 from loraga.distributed.sharding import fsdp_modules
 from loraga.errors import LoraGAError, suggest
-from loraga.model import refusals
+from loraga.model import heads, refusals
 from loraga.model.hosts import Host, find_host, is_from
 from loraga.model.kinds import find_targets
 from loraga.model.snapshot import own_random_state
@@ -20,7 +20,6 @@ from loraga.settings import PAPER_LORA
 
 # Wrappers that keep the model in `.module`. Their own forward would start a gradient reduction.
 _ENGINES = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
-_HEADS = {"classification_head", "classifier", "pooler", "pre_classifier", "qa_outputs", "score"}
 
 
 @dataclass
@@ -103,7 +102,7 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = LoraConfig(**PAPER_LORA, modules_to_save=_new_head(base))
+        lora_config = LoraConfig(**PAPER_LORA, modules_to_save=heads.modules_to_save(base))
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]
@@ -134,10 +133,3 @@ def _add_adapter(base: Any, config: LoraConfig, adapter: str) -> Any:
         inject_adapter_in_model(config, base, adapter)
     cast_adapter_dtype(base, adapter)  # to fp32, as get_peft_model does
     return base
-
-
-def _new_head(base: nn.Module) -> list[str] | None:
-    """A task head starts random on each load, so an adapter that left it out could never be reloaded."""
-    if not type(base).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice")):
-        return None
-    return sorted({name.rpartition(".")[2] for name, _ in base.named_modules()} & _HEADS) or None

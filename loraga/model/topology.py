@@ -71,6 +71,9 @@ class Topology:
             "shard base_layer and lora_B column-wise, or base_layer and lora_A row-wise."
         )
 
+    def is_tensor_parallel(self, weight: Any) -> bool:
+        return id(weight) in self._splits
+
     def local_shape(self, target: Target) -> tuple[int, int]:
         rows, columns = self._local_block(target)
         return len(range(target.d_out)[rows]), len(range(target.d_in)[columns])

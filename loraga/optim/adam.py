@@ -25,6 +25,7 @@ from loraga.model.snapshot import full_precision
 from loraga.optim import rise
 
 # A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
+# A head's weight has those of an A, and a "gain" that multiplies its updates.
 Coordinates = dict[str, Any]
 LAST_EXPONENT = 5.5  # of the updates' P, at the run's last step. At the first it is 1
 HIDDEN_FACTORS = (
@@ -34,7 +35,7 @@ HIDDEN_FACTORS = (
 
 
 class WhitenedAdam(torch.optim.Optimizer):
-    """Parameters that are not factors are not whitened. Gradients are clipped in the step's coordinates.
+    """Only the factors and a head's weights are whitened. Gradients are clipped in the step's coordinates.
 
     `coordinates` is called at the first step, not before: by then an engine may have replaced the
     Parameters, and a callback has run the init. From there on they are part of the state.
@@ -74,12 +75,14 @@ class WhitenedAdam(torch.optim.Optimizer):
                 self._note_rise(group, [(stack, each) for (its, stack), each in pairs if its is group])
             for group, stack in stacks:
                 directions = self._adam(group, stack, gradients.pop(0))
-                exponent = _exponent(self.state[stack[0]]["step"], group.get("steps"))
-                updates = self._whitened(stack, directions, exponent, even=True)
+                first = self.state[stack[0]]
+                exponent = _exponent(first["step"], group.get("steps"))
+                updates = self._whitened(stack, directions, exponent, even=_is_factor(first))
                 values = [local(parameter) for parameter in stack]
                 if group["weight_decay"]:
                     torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
-                torch._foreach_add_(values, list(map(local, updates)), alpha=-float(group["lr"]))
+                size = float(group["lr"]) * first.get("gain", 1)
+                torch._foreach_add_(values, list(map(local, updates)), alpha=-size)
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -112,7 +115,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         stacks = defaultdict(list)
         for parameter in parameters:
             if parameter.grad is not None:
-                numbers = (self.state[parameter].get(name) for name in ("step", "side", "experts", "groups"))
+                numbers = map(self.state[parameter].get, ("step", "side", "experts", "groups", "gain"))
                 place = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
                 key = parameter.shape, parameter.dtype, parameter.device, *place, *numbers
                 stacks[key].append(parameter)
@@ -148,7 +151,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         sums, count = [], 0
         for stack, gradients in stacks:
             first = self.state[stack[0]]
-            if "basis" in first and rise.is_open(group, step := first["step"] + 1):
+            if _is_factor(first) and rise.is_open(group, step := first["step"] + 1):
                 means, squares = ([self.state[p][name] for p in stack] for name in ("exp_avg", "exp_avg_sq"))
                 now, mean, square = (torch.stack(list(map(local, t))) for t in (gradients, means, squares))
                 ours = rise.agreements(now, mean, square, group, step).sum()
@@ -175,6 +178,10 @@ class WhitenedAdam(torch.optim.Optimizer):
         torch._foreach_add_(shards, means, alpha=beta1 / (1 - beta1 ** (step + 1)))
         torch._foreach_div_(shards, sizes)
         return gradients
+
+
+def _is_factor(state: dict[str, Any]) -> bool:
+    return "basis" in state and "gain" not in state
 
 
 def _exponent(step: int, steps: int | None) -> float:

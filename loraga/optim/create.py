@@ -4,19 +4,22 @@ import math
 from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
+from loraga.adapter.whitening import Whitening
 from loraga.errors import LoraGAError
-from loraga.maths.halves import SIDES
+from loraga.maths.halves import SIDES, Side
 from loraga.maths.whitening import Whitener
+from loraga.model.heads import HeadLayer, find_head
 from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
 from loraga.optim import rate, rise
 from loraga.optim.adam import Coordinates, WhitenedAdam
+from loraga.recipes import RECIPES
 
 
 def create_optimizer(
@@ -51,12 +54,16 @@ def create_optimizer(
     if initialised_config(model, adapter_name) is None:
         raise LoraGAError("loraga has not initialised this model. Call loraga.init or loraga.resume first.")
     subject = open_subject(model, None, adapter_name)
-    groups = parameter_groups(subject)
-    if not groups[0]["params"]:
+    trained = trained_parameters(subject)
+    if not trained.factors:
         raise LoraGAError(f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter.")
     peak = rate.chosen_rate(subject, steps, batches_per_step) if lr is None else lr
-    for group in groups[1:]:
-        group["lr"] = rate.for_other_parameters(peak) if lr is None else lr
+    chosen = peak, rate.for_head(subject, peak, steps, batches_per_step), rate.for_other_parameters(peak)
+    groups = [
+        {"params": members, "lr": its_own if lr is None else lr}
+        for members, its_own in zip(trained, chosen, strict=True)
+        if members
+    ]
     options: Any = {
         "lr": peak,
         "betas": tuple(betas or rate.chosen_betas(steps)),
@@ -84,12 +91,27 @@ def schedule_for(
     return partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
 
 
-def parameter_groups(subject: Subject) -> list[dict[str, Any]]:
-    """The factors, and then whatever else trains."""
+class Trained(NamedTuple):
+    """Each kind has a rate of its own."""
+
+    factors: list[Tensor]
+    head: list[Tensor]
+    others: list[Tensor]
+
+
+def trained_parameters(subject: Subject) -> Trained:
     factors = {target.parameter(side) for target in subject.targets for side in SIDES}
-    trained = [parameter for parameter in subject.runner.parameters() if parameter.requires_grad]
-    others = [parameter for parameter in trained if parameter not in factors]
-    return [{"params": [p for p in trained if p in factors]}] + [{"params": others}] * bool(others)
+    head = {parameter for layer in _whitened_head(subject) for parameter in layer.base.parameters()}
+    trained = Trained([], [], [])
+    for p in subject.runner.parameters():
+        if p.requires_grad:
+            (trained.factors if p in factors else trained.head if p in head else trained.others).append(p)
+    return trained
+
+
+def _whitened_head(subject: Subject) -> list[HeadLayer]:
+    recipe = RECIPES[subject.config.record.recipe]
+    return find_head(subject.base_model, subject.adapter) if recipe.whitens_head else []
 
 
 def check_has_whitening(subject: Subject) -> None:
@@ -101,17 +123,26 @@ def check_has_whitening(subject: Subject) -> None:
 
 
 def coordinates(subject: Subject) -> dict[Tensor, Coordinates]:
-    found: dict[Tensor, Coordinates] = {}
-    for target in subject.targets:
-        for number, side in enumerate(SIDES):
-            # Before a checkpoint loads there is none, but a sharded loader wants tensors to fill.
-            whitener = subject.config.whitening.of(target, side) or _blank(
-                target, (target.d_in, target.d_out)[number]
-            )
-            tensors = {name: part.to(target.device, copy=True) for name, part in whitener._asdict().items()}
-            numbers = {"side": number, "experts": target.layout.experts, "groups": target.layout.groups}
-            found[target.parameter(side)] = tensors | numbers
+    whitening = subject.config.whitening
+    found: dict[Tensor, Coordinates] = {
+        target.parameter(side): _coordinates(whitening, target, side)
+        for target in subject.targets
+        for side in SIDES
+    }
+    for layer in _whitened_head(subject):
+        found[layer.weight] = _coordinates(whitening, layer, "A") | {"gain": whitening.gain(layer)}
     return found
+
+
+def _coordinates(whitening: Whitening, target: Target, side: Side) -> Coordinates:
+    # Before a checkpoint loads there is none, but a sharded loader wants tensors to fill.
+    whitener = whitening.of(target, side) or _blank(target, target.d_in if side == "A" else target.d_out)
+    tensors = {name: part.to(target.device, copy=True) for name, part in whitener._asdict().items()}
+    return tensors | {
+        "side": SIDES.index(side),
+        "experts": target.layout.experts,
+        "groups": target.layout.groups,
+    }
 
 
 def _blank(target: Target, length: int) -> Whitener:

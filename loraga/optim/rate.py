@@ -9,7 +9,7 @@ from loraga.model.subject import Subject
 
 WARMUP = 0.05
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
-WHITENED_STEP, LORA_GA_STEP = 0.056, 0.02
+WHITENED_STEP, LORA_GA_STEP, HEAD_STEP = 0.056, 0.02, 0.33
 # They were fitted up to this rank, and near this width and length.
 RANK, WIDTH, STEPS = 32, 576, 32
 # LoRA-GA's best rate did not fall with a run's length up to this, the longest that was tried.
@@ -19,6 +19,8 @@ NOISY_TOKENS = 500
 # The noise comes with the labels, so a classifier's many input tokens do not average it out. A batch counts
 # as at most this many tokens for each label. The studies of text generation have two or three.
 TOKENS_PER_LABEL = 4
+# That was fitted at this length. A shorter run gathers less noise, so its labels count for more.
+NOISY_STEPS = 120
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
@@ -26,7 +28,7 @@ MOST_CHANGE_OF_A = 0.25
 MOST_RISE = 16
 # Without the whitened step, the same init bears less.
 SHARE_FOR_PLAIN_ADAM = 0.6
-# A head or an embedding that trains whole has no small factor to soften its steps.
+# An embedding or a layer that trains whole has no small factor to soften its steps.
 MOST_FOR_OTHER_PARAMETERS = 3e-4
 
 
@@ -46,7 +48,7 @@ def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = Non
     """Whether steps are noisy for want of labels, as a classifier's are. A late decay ends on that noise."""
     if terrain is None or not terrain.labels:
         return False
-    counted = TOKENS_PER_LABEL * terrain.labels
+    counted = _counted_tokens(terrain)
     return counted < terrain.tokens and counted * (batches_per_step or terrain.ranks) < NOISY_TOKENS
 
 
@@ -71,14 +73,12 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
             "No rate can be chosen: no linear layer or convolution got a gradient, or their weights are all "
             "zero. Pass one as lr."
         )
-    per_batch = terrain.tokens or NOISY_TOKENS
-    if terrain.labels and not record.split:  # LoRA-GA's rate errs low on a classifier as it is
-        per_batch = min(per_batch, TOKENS_PER_LABEL * terrain.labels)
-    tokens, seen = per_batch * (batches_per_step or terrain.ranks), per_batch * record.report.batches_used
-    rate = math.sqrt(tokens / (tokens + NOISY_TOKENS) / len(targets)) / terrain.steepness
-    if record.split:
+    rate = 1 / math.sqrt(len(targets)) / terrain.steepness
+    if record.split:  # it errs low on a classifier as it is, so every token counts
+        rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
         return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
-    rate *= _for_length(steps, STEPS)
+    seen = _counted_tokens(terrain) * record.report.batches_used
+    rate *= _for_run(terrain, steps, batches_per_step)
     rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
     return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
 
@@ -86,6 +86,21 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
 def most_rise(subject: Subject, peak: float) -> float:
     """How many times higher than the chosen `peak` the whitened step may go."""
     return min(MOST_RISE, _ceiling(subject) / peak)
+
+
+def _counted_tokens(terrain: Terrain, worth: float = 1) -> float:
+    """Of one batch."""
+    return min(terrain.tokens or NOISY_TOKENS, worth * TOKENS_PER_LABEL * terrain.labels or math.inf)
+
+
+def _for_run(terrain: Terrain, steps: int, batches_per_step: float | None) -> float:
+    """The share of a whitened rate that the batch and the run's length leave."""
+    tokens = _counted_tokens(terrain, max(1, NOISY_STEPS / steps)) * (batches_per_step or terrain.ranks)
+    return _for_noise(tokens) * _for_length(steps, STEPS)
+
+
+def _for_noise(tokens: float) -> float:
+    return math.sqrt(tokens / (tokens + NOISY_TOKENS))
 
 
 def _for_length(steps: int, usual: int) -> float:
@@ -98,6 +113,13 @@ def _ceiling(subject: Subject) -> float:
 
 def _width(subject: Subject) -> float:
     return median(target.d_in for target in subject.targets)
+
+
+def for_head(subject: Subject, peak: float, steps: int, batches_per_step: float | None) -> float:
+    terrain = subject.config.record.terrain
+    if terrain is None or not terrain.head_steepness:
+        return for_other_parameters(peak)
+    return HEAD_STEP * _for_run(terrain, steps, batches_per_step) / terrain.head_steepness
 
 
 def for_other_parameters(peak: float) -> float:

@@ -15,11 +15,14 @@ from loraga.checkpoint.record import Terrain
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
+from loraga.model.heads import HeadLayer, find_head
 from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
+from loraga.model.topology import Topology
 from loraga.planning import memory, preflight
 from loraga.planning.factors import FactorsByBlock, all_factors, steepness
+from loraga.planning.head import whiten_head
 from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, gradient_rank
 from loraga.reporting import LayerReport, Report
@@ -50,9 +53,14 @@ def make_plan(
 
     with memory.explaining_out_of_memory(settings), memory.PeakMeter(subject.runner) as meter:
         record = preflight.new_record(subject, settings, team)
-        sums = estimate(subject, shapes, dataloader, loss_fn or DEFAULT_LOSS, settings, topology, team)
+        layers_to_read = [*shapes, *_head_to_whiten(subject, settings, topology)]
+        sums = estimate(
+            subject, layers_to_read, dataloader, loss_fn or DEFAULT_LOSS, settings, topology, team
+        )
         with full_precision(target.device for target in subject.targets):
             factors = all_factors(subject.targets, sums, settings, team)
+            whitening = Whitening()
+            head_steepness = whiten_head(sums.head, whitening, team)
 
     layers = [_describe(target, index, found, settings) for (target, index), found in factors.items()]
     if shapes and all(layer.init == "plain" for layer in layers):
@@ -69,10 +77,15 @@ def make_plan(
         tokens=tally.rows / tally.used,
         ranks=team.size // len(topology.same_data),
         labels=tally.labels / tally.used,
+        head_steepness=head_steepness,
     )
-    whitening = Whitening()
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)
+
+
+def _head_to_whiten(subject: Subject, settings: Settings, topology: Topology) -> list[HeadLayer]:
+    layers = find_head(subject.base_model, subject.adapter) if RECIPES[settings.recipe].whitens_head else []
+    return [] if any(topology.is_tensor_parallel(layer.weight) for layer in layers) else layers
 
 
 def _needed(settings: Settings) -> str:

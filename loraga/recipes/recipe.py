@@ -74,6 +74,7 @@ class Recipe(ABC):
     # Whether B·A starts away from zero. The layer is then split, with a frozen half that cancels it.
     has_offset: ClassVar[bool]
     needs_singular_vectors: ClassVar[bool]  # each one of them; otherwise a cheaper estimate will do
+    whitens_head: ClassVar[bool] = False
 
     @abstractmethod
     def needs(self, settings: Settings) -> set[Need]: ...

@@ -39,6 +39,7 @@ MOST_GROWTH = 2
 class Whitened(Recipe):
     has_offset = False
     needs_singular_vectors = False
+    whitens_head = True
 
     def needs(self, settings: Settings) -> set[Need]:
         return {Need.GRADIENT, Need.INPUTS, Need.OUTPUTS}

@@ -25,6 +25,7 @@ from loraga.statistics.sums import MatrixSums, Sums
 @dataclass
 class Estimate:
     matrices: list[MatrixSums]  # each is held by one rank only, its `owner`
+    head: list[MatrixSums]
     tally: Tally  # of all ranks' batches, each counted once; its weight is in the sums' unit
     state_bytes: Counter[torch.device]
 
@@ -74,7 +75,8 @@ def estimate(
     if team.size > 1:
         _add_up_ranks(sums.matrices, passes.unit / unit, copies, team)
     tally = Tally(used // copies, skipped // copies, weight / unit / copies, rows / copies, labels / copies)
-    return Estimate(sums.matrices, tally, state_bytes)
+    head = [matrix for matrix in sums.matrices if matrix.target in sums.head]
+    return Estimate([matrix for matrix in sums.matrices if matrix not in head], head, tally, state_bytes)
 
 
 def _add_up_ranks(matrices: list[MatrixSums], to_common_unit: float, copies: int, team: Team) -> None:

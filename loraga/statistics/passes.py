@@ -51,7 +51,7 @@ class Passes:
         self._model, self._loss_fn, self._sums = subject.runner, loss_fn, sums
         self._device = compute_device(next(subject.runner.parameters()))
         self._devices = {target.device for target in subject.targets}
-        self._taps = Taps(subject, self._receive)
+        self._taps = Taps(subject, self._receive, sums.head)
         # Unsharded ranks run freely, and meet only at the end.
         self._in_step = team if topology.lockstep else Team()
         self._same_data = topology.same_data if topology.lockstep else [0]

@@ -11,6 +11,7 @@ from loraga.distributed.sharding import local
 from loraga.maths.covariance import InputCovariance, OutputCovariance
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
 from loraga.maths.sketches import Block, Sketch, settle
+from loraga.model.heads import HeadLayer
 from loraga.model.snapshot import full_precision
 from loraga.model.targets import Target
 from loraga.model.topology import WHOLE, Topology
@@ -47,16 +48,19 @@ class Sums:
     def __init__(self, targets: Iterable[Target], settings: Settings, topology: Topology) -> None:
         self._topology, kinds = topology, sketch_kinds(settings)
 
-        def sketches(rank: int) -> dict[Need, Sketch]:
+        def sketches(target: Target) -> dict[Need, Sketch]:
             return {
-                n: kind(rank=rank, seed=settings.seed, offload=settings.offload) for n, kind in kinds.items()
+                need: kind(rank=target.rank, seed=settings.seed, offload=settings.offload)
+                for need, kind in kinds.items()
+                if need != Need.GRADIENT or not isinstance(target, HeadLayer)
             }
 
         self._sums = {
-            target: [MatrixSums(target, i, sketches(target.rank)) for i in range(target.layout.blocks)]
+            target: [MatrixSums(target, i, sketches(target)) for i in range(target.layout.blocks)]
             for target in targets
         }
         self.matrices = [matrix for blocks in self._sums.values() for matrix in blocks]
+        self.head = [target for target in self._sums if isinstance(target, HeadLayer)]
         self._sketches = [sketch for matrix in self.matrices for sketch in matrix.sketches.values()]
 
     def add(self, target: Target, x: Tensor, dy: Tensor, loss_scale: float) -> None:

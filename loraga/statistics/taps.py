@@ -1,6 +1,6 @@
 """Hooks that hand each layer's input and output gradient to a sink, while all weights stay frozen."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -43,8 +43,8 @@ class _Tap(torch.autograd.Function):
 class Taps:
     """Changes the model's modes and `requires_grad`: use it under a snapshot."""
 
-    def __init__(self, subject: Subject, sink: Sink) -> None:
-        self._subject, self._sink = subject, sink
+    def __init__(self, subject: Subject, sink: Sink, head: Iterable[Target] = ()) -> None:
+        self._subject, self._sink, self._head = subject, sink, head
         self._anchor = torch.zeros((), requires_grad=True)
         self._parameters = list(subject.runner.parameters())
         self._tripwires: set[Tensor] = set()
@@ -74,9 +74,10 @@ class Taps:
                 if target.parameter_name:
                     self._tap_parameter(target, hooks)
                 else:
-                    tap = partial(self._tap_output, target)
-                    hooks.enter_context(target.layer.register_forward_hook(tap, with_kwargs=True))
+                    self._tap_layer(target, hooks)
                     self._watch_for_bypass(target, hooks)
+            for target in self._head:
+                self._tap_layer(target, hooks)
             yield
 
     def freeze(self) -> None:
@@ -125,9 +126,12 @@ class Taps:
         self.saw_fp16 |= torch.float16 in (y.dtype, getattr(target.base, "compute_dtype", None))
         return _Tap.apply(y, self._anchor, x, partial(self._sink, target))
 
-    def _tap_output(self, target: Target, _: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
-        x = args[0] if args else kwargs["x"]
-        return self._tap(target, y, x.detach()) if torch.is_grad_enabled() else y
+    def _tap_layer(self, target: Target, hooks: ExitStack) -> None:
+        def tap(_: nn.Module, args: Any, kwargs: Any, y: Tensor) -> Tensor:
+            x = args[0] if args else kwargs.get("x", kwargs.get("input"))
+            return self._tap(target, y, x.detach()) if torch.is_grad_enabled() else y
+
+        hooks.enter_context(target.layer.register_forward_hook(tap, with_kwargs=True))
 
     def _tap_parameter(self, target: Target, hooks: ExitStack) -> None:
         """How a module uses a bare parameter is its own affair, so autograd forms this gradient, for one

@@ -133,17 +133,22 @@ def classifier(key, recipe):
     return tiny.initialised(tiny.bert(), data, config, recipe=recipe, loss_fn=loss)
 
 
-def rate_of(model):
-    return loraga.create_optimizer(model, 32)[0].defaults["lr"]
+def rate_of(model, steps=120):
+    return loraga.create_optimizer(model, steps)[0].defaults["lr"]
 
 
-@pytest.mark.parametrize(("recipe", "counted"), [("whitened", 8), ("lora-ga", 32)])
-def test_for_the_whitened_rate_a_label_is_worth_at_most_four_tokens(recipe, counted):
-    def documented(tokens):
-        return (tokens / (tokens + 500)) ** 0.5 * 16 * tokens / (16 * tokens + 128)
+@pytest.mark.parametrize(
+    ("recipe", "seen", "by_steps"),
+    [("whitened", 8, {500: 8, 120: 8, 60: 16, 10: 32}), ("lora-ga", 32, {120: 32})],
+)
+def test_for_the_whitened_rate_a_label_is_worth_four_tokens_or_more_in_a_short_run(recipe, seen, by_steps):
+    def documented(tokens, seen):
+        return (tokens / (tokens + 500)) ** 0.5 * 16 * seen / (16 * seen + 128)
 
-    share = rate_of(classifier("labels", recipe)) / rate_of(classifier("answers", recipe))
-    assert share == pytest.approx(documented(counted) / documented(32))
+    counted, uncounted = (classifier(key, recipe) for key in ("labels", "answers"))
+    for steps, tokens in by_steps.items():
+        share = rate_of(counted, steps) / rate_of(uncounted, steps)
+        assert share == pytest.approx(documented(tokens, seen) / documented(32, 32))
 
 
 def test_a_checkpoint_without_a_count_of_labels_keeps_its_rate(tmp_path):

@@ -1,0 +1,206 @@
+"""A new head under the whitened recipe."""
+
+import copy
+import io
+import json
+
+import pytest
+import torch
+import transformers as hf
+from peft import get_peft_model
+from safetensors.torch import save_file
+
+import loraga
+from tests import oracle, tiny
+from tests.recipes.test_whitened import WHITENED, saved_whitener
+from tests.trainers import QUIET
+
+
+def classifier(classes=3):
+    return tiny.bert(num_labels=classes)
+
+
+def labelled(count=16, classes=3, rows=4):
+    return [
+        {"input_ids": batch["input_ids"], "labels": batch["input_ids"][:, 0] % classes}
+        for batch in tiny.batches(count, rows=rows)
+    ]
+
+
+def config(**changes):
+    return tiny.lora(**{"target_modules": ["query", "value"], "task_type": "SEQ_CLS"} | changes)
+
+
+def initialised(classes=3, **options):
+    return tiny.initialised(classifier(classes), labelled(classes=classes), config(), **WHITENED | options)
+
+
+def head_of(model):
+    return model.get_base_model().classifier.modules_to_save["default"]
+
+
+def peaks(optimizer):
+    return [group["initial_lr"] for group in optimizer.param_groups]
+
+
+def weighted_inputs(base, data):
+    """The head's inputs, each times the length of its output's gradient; and those lengths."""
+    inputs = []
+    base.classifier.register_forward_pre_hook(lambda _, args: inputs.append(args[0].detach()))
+    outputs = [base(**batch) for batch in data]
+    lengths = torch.cat([torch.autograd.grad(each.loss, each.logits)[0] for each in outputs]).norm(dim=1)
+    return torch.cat(inputs) * lengths[:, None], lengths
+
+
+@pytest.mark.parametrize(("classes", "counted"), [(3, 3), (50, 32)])
+def test_its_whitener_gain_and_rate_are_the_documented_ones(classes, counted, tmp_path):
+    (model := initialised(classes)).save_pretrained(tmp_path)
+    rows, lengths = weighted_inputs(classifier(classes), labelled(classes=classes))
+    _, values, vectors = torch.linalg.svd(rows.double())
+    rest = 0.05 * values.square().sum() / 32  # the floor: nearly all of it is one shared vector
+    shrunk = ((1 + (values.square() / rest).clamp(min=1)) / 2) ** (-0.75 / 2)
+    assert shrunk[0] < 0.2
+    oracle.assert_close(saved_whitener(tmp_path, "classifier", "A"), vectors.T * shrunk @ vectors, 2e-3)
+    gain = oracle.load_file(tmp_path / "loraga.tensors")["classifier.gain"]
+    assert float(gain) == pytest.approx(
+        min(20**0.5, float(values.norm() / (values * shrunk).norm())), rel=1e-3
+    )
+
+    reach = 8 * float(rows.norm() / lengths.norm())
+    for_run = (16 / 516) ** 0.5 * (40 / 128) ** (1 / 3)
+    expected = 0.33 * for_run * counted**0.5 / reach
+    assert peaks(loraga.create_optimizer(model, 120)[0])[1] == pytest.approx(expected, rel=1e-3)
+
+
+def test_its_step_is_nadam_s_in_its_coordinates_times_the_gain(tmp_path):
+    (model := initialised()).save_pretrained(tmp_path)
+    whitener = saved_whitener(tmp_path, "classifier", "A").float()
+    gain = oracle.load_file(tmp_path / "loraga.tensors")["classifier.gain"]
+    weight, change = head_of(model).weight, torch.zeros(3, 64)
+    start = weight.detach().clone()
+    ours, _ = loraga.create_optimizer(model, 10**9, lr=1e-3, betas=(0.6, 0.95))
+    stock = torch.optim.NAdam([change], 1e-3, (0.6, 0.95), momentum_decay=1e6)
+    for group in ours.param_groups:
+        group |= {"lr": 1e-3, "max_grad_norm": None}
+    for batch in labelled(3):
+        model(**batch).loss.backward()
+        change.grad = weight.grad @ whitener
+        stock.step(), ours.step(), ours.zero_grad()
+    assert gain > 2
+    oracle.assert_close(weight.detach() - start, gain * change @ whitener, 1e-3)
+
+
+def test_the_user_s_rate_wins_and_what_is_not_a_head_keeps_the_safe_one():
+    lora = config(lora_alpha=1, modules_to_save=["pooler"])
+    model = tiny.initialised(classifier(), labelled(), lora, **WHITENED)
+    optimizer, _ = loraga.create_optimizer(model, 10)
+    assert optimizer.param_groups[1]["params"] == list(head_of(model).parameters())
+    assert peaks(optimizer)[1] > peaks(optimizer)[2] == 3e-4
+    assert peaks(loraga.create_optimizer(model, 10, lr=0.5)[0]) == [0.5] * 3
+
+
+def test_lora_ga_trains_it_with_the_other_parameters():
+    model = tiny.initialised(classifier(), labelled(), config(lora_alpha=0.1, modules_to_save=["pooler"]))
+    assert peaks(loraga.create_optimizer(model, 10)[0])[1:] == [3e-4]
+
+
+def test_a_head_that_the_loss_does_not_use_is_left_plain():
+    def loss(model, batch):
+        return model(batch["input_ids"], output_hidden_states=True).hidden_states[-1][..., 0].mean()
+
+    model = tiny.initialised(classifier(), labelled(), config(lora_alpha=1), loss_fn=loss, **WHITENED)
+    assert peaks(loraga.create_optimizer(model, 10)[0])[1] == 3e-4
+
+
+def test_a_checkpoint_without_the_head_s_statistics_trains_it_plainly(tmp_path):
+    initialised().save_pretrained(tmp_path)
+    record = json.loads((tmp_path / "loraga.json").read_text())
+    del record["terrain"]["head_steepness"]
+    (tmp_path / "loraga.json").write_text(json.dumps(record))
+    tensors = oracle.load_file(tmp_path / "loraga.tensors")
+    save_file(
+        {k: t.clone() for k, t in tensors.items() if "classifier" not in k}, tmp_path / "loraga.tensors"
+    )
+    model = loraga.resume(classifier(), tmp_path)
+    optimizer, schedule = loraga.create_optimizer(model, 10)
+    tiny.train_with(model, labelled(1), optimizer, schedule)
+    state = optimizer.state[head_of(model).weight]
+    assert peaks(optimizer)[1] <= 3e-4 and state["gain"] == 1 and not state["shrink"].any()
+
+
+@pytest.mark.parametrize(
+    ("cls", "settings", "layers"),
+    [
+        (hf.RobertaForSequenceClassification, {}, ["classifier.dense", "classifier.out_proj"]),
+        (hf.LlamaForSequenceClassification, {"pad_token_id": 0}, ["score"]),
+        (hf.BertForSequenceClassification, {"num_labels": 1}, ["classifier"]),
+        (hf.BertForTokenClassification, {}, ["classifier"]),
+    ],
+)
+def test_each_kind_of_head_is_found_and_the_init_leaves_it_as_it_was(cls, settings, layers, tmp_path):
+    base = tiny.built(cls, cls.config_class(**tiny.SIZES | {"num_labels": 3} | settings))
+    data = labelled(4)
+    for batch in data:
+        if cls is hf.BertForTokenClassification:
+            batch["labels"] = batch["input_ids"] % 3
+        elif base.config.num_labels == 1:
+            batch["labels"] = batch["labels"].float()
+    before = tiny.logits(base, data[0])
+    model = loraga.init(copy.deepcopy(base), data, 4, **WHITENED)
+    assert torch.equal(tiny.logits(model.eval(), data[0]), before)
+    tiny.train_with(model, data, *loraga.create_optimizer(model, 4)).save_pretrained(tmp_path)
+    gains = {k: t for k, t in oracle.load_file(tmp_path / "loraga.tensors").items() if k.endswith(".gain")}
+    assert sorted(gains) == [f"{layer}.gain" for layer in layers] and min(gains.values()) > 1
+    oracle.assert_close(tiny.logits(oracle.stock_load(base, tmp_path), data[0]), tiny.logits(model, data[0]))
+
+
+def test_a_resumed_run_is_exact(tmp_path):
+    model, data = initialised(), labelled(4)
+    steppers = loraga.create_optimizer(model, 4)
+    tiny.train_with(model, data[:2], *steppers).save_pretrained(tmp_path)
+    torch.save([each.state_dict() for each in steppers], file := io.BytesIO())
+    tiny.train_with(model, data[2:], *steppers)
+
+    resumed = loraga.resume(classifier(), tmp_path)
+    again = loraga.create_optimizer(resumed, 4)
+    assert peaks(again[0]) == peaks(steppers[0])
+    for each, state in zip(again, torch.load(io.BytesIO(file.getvalue()), weights_only=True), strict=True):
+        each.load_state_dict(state)
+    oracle.assert_same_tensors(tiny.train_with(resumed, data[2:], *again), model)
+
+
+def test_a_prepared_config_carries_it():
+    data, base = labelled(), classifier()
+    prepared = get_peft_model(base, loraga.prepare(base, data, 16, lora_config=config(), **WHITENED))
+    models = [tiny.train_with(m, data, *loraga.create_optimizer(m, 16)) for m in (prepared, initialised())]
+    oracle.assert_same_tensors(*models)
+
+
+def trainer_on(data, folder, **arguments):
+    rows = [dict(zip(batch, row, strict=True)) for batch in data for row in zip(*batch.values(), strict=True)]
+    usual = {"max_steps": 4, "per_device_train_batch_size": 4, "train_sampling_strategy": "sequential"}
+    arguments = hf.TrainingArguments(folder, **QUIET | usual | arguments)
+    callbacks = [loraga.LoraGACallback(4, **WHITENED)]
+    return hf.Trainer(
+        get_peft_model(classifier(), config()), arguments, train_dataset=rows, callbacks=callbacks
+    )
+
+
+def test_the_callback_trains_it_as_create_optimizer_does_and_resumes(tmp_path):
+    data = labelled(4)
+    (trainer := trainer_on(data, tmp_path, max_grad_norm=1e9, save_steps=2)).train()
+    model = tiny.initialised(classifier(), data, config(), **WHITENED)
+    optimizer, schedule = loraga.create_optimizer(model, 4)
+    optimizer.param_groups[0]["max_grad_norm"] = None
+    oracle.assert_same_tensors(trainer.model, tiny.train_with(model, data, optimizer, schedule), 1e-4)
+    again = trainer_on(data, tmp_path / "again", max_grad_norm=1e9)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    oracle.assert_same_tensors(again.model, trainer.model)
+
+
+def test_a_stock_optimizer_does_not_get_the_whitened_head_s_rate(tmp_path):
+    trainer = trainer_on(labelled(4), tmp_path)
+    trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {}
+    with pytest.warns(loraga.LoraGAWarning, match="only the whitened init applies"):
+        trainer.train()
+    assert max(peaks(trainer.optimizer)) <= 3e-4
