@@ -102,9 +102,14 @@ def _initialised(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any
 def _with_our_optimizer(model: Any, run: Run) -> Training:
     setting = run.setting
     create = partial(loraga.create_optimizer, model, setting.steps, betas=run.betas)
-    optimizer, schedule = create(lr=run.lr, batches_per_step=setting.batch_size / setting.micro_batch)
-    if "rate_times" in run.options:  # to see how good the chosen rate is
-        optimizer, schedule = create(lr=run.options["rate_times"] * optimizer.defaults["lr"])
+    create = partial(create, batches_per_step=setting.batch_size / setting.micro_batch)
+    optimizer, schedule = create(lr=run.lr)
+    if times := run.options.get("rate_times"):  # to see how good the chosen rate is, a head's too
+        peaks = [times * peak for peak in schedule.base_lrs]
+        optimizer, schedule = create(lr=peaks[0])
+        for group, peak in zip(optimizer.param_groups[1:], peaks[1:], strict=True):
+            group["lr"] *= peak / peaks[0]
+        schedule.base_lrs = peaks
     return Training(model, optimizer, schedule, clips=isinstance(optimizer, torch.optim.AdamW))
 
 

@@ -5,13 +5,19 @@ import json
 import random
 import re
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
 from benchmarks.convergence.notes import delivery_notes
 from benchmarks.convergence.quick import LastBlocks
@@ -79,11 +85,15 @@ class Task(ABC):
         total = sum(float(self.loss(model, batch)) * supervised_tokens(batch) for batch in batches)
         return {"loss": total / sum(map(supervised_tokens, batches))}
 
-    def _pretrained(self) -> Any:
-        return self.model_class.from_pretrained(self.setting.model, dtype=torch.float32).to(self.device)
+    def _pretrained(self, **options: Any) -> Any:
+        model = self.model_class.from_pretrained(self.setting.model, dtype=torch.float32, **options)
+        return model.to(self.device)
+
+    def _row(self, prompt: str, response: str) -> Tokens:
+        return self.encoder.pair(prompt, response)
 
     def _encoded(self, pairs: Pairs) -> list[Tokens]:
-        rows = (self.encoder.pair(*pair) for pair in dict.fromkeys(pairs))
+        rows = (self._row(*pair) for pair in dict.fromkeys(pairs))
         short = [row for row in rows if len(row["input_ids"]) <= self.setting.longest]
         return random.Random(0).sample(short, len(short))
 
@@ -140,6 +150,11 @@ class Notes(Task):
         return pairs[:500], pairs[500:]
 
 
+def _cola_pairs(path: Path) -> Pairs:
+    rows = csv.reader(_lines(path), delimiter="\t", quoting=csv.QUOTE_NONE)
+    return [(text, Cola.LABELS[int(label)]) for _, label, _, text in rows]
+
+
 class Cola(Task):
     """GLUE publishes no test labels, so the dev file is the test."""
 
@@ -149,8 +164,7 @@ class Cola(Task):
 
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
         def pairs(name: str) -> Pairs:
-            rows = csv.reader(_lines(data / "cola" / name), delimiter="\t", quoting=csv.QUOTE_NONE)
-            return [(self.PROMPT.format(text), self.LABELS[int(label)]) for _, label, _, text in rows]
+            return [(self.PROMPT.format(text), label) for text, label in _cola_pairs(data / "cola" / name)]
 
         return pairs("train.tsv"), pairs("dev.tsv")
 
@@ -176,6 +190,64 @@ class Cola(Task):
         }
 
 
+class Classifier(Task):
+    """An encoder with a new head, which starts random and trains whole. A response is one of `classes`."""
+
+    model_class = AutoModelForSequenceClassification
+    classes: list[str]
+
+    def batches(self, rows: list[Tokens]) -> list[Batch]:
+        return [batch | {"labels": batch["labels"][:, 0]} for batch in super().batches(rows)]
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return model(**batch).loss
+
+    def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
+        logits = torch.cat([model(**batch).logits for batch in batches])
+        labels = torch.cat([batch["labels"] for batch in batches])
+        return {
+            "loss": float(torch.nn.functional.cross_entropy(logits, labels)),
+            "accuracy": 100 * float((logits.argmax(1) == labels).float().mean()),
+        }
+
+    def _pretrained(self, **options: Any) -> Any:
+        return super()._pretrained(num_labels=len(self.classes), **options)
+
+    def _row(self, text: str, label: str) -> Tokens:
+        return {"input_ids": self.encoder.tokenizer(text)["input_ids"], "labels": [self.classes.index(label)]}
+
+
+class UtilityHead(Classifier, Utility):
+    """The commonest utilities, and one class for all others. `find` is left out: it has most of the rows."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        train, test = ([pair for pair in pairs if pair[1] != "find"] for pairs in super().read(data))
+        self.classes = ["", *(word for word, _ in Counter(word for _, word in train).most_common(31))]
+
+        def classed(pairs: Pairs) -> Pairs:
+            return [(text, word if word in self.classes else "") for text, word in pairs]
+
+        return classed(train), classed(test)
+
+
+class ColaHead(Classifier):
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        self.classes = list(Cola.LABELS)
+        return _cola_pairs(data / "cola" / "train.tsv"), _cola_pairs(data / "cola" / "dev.tsv")
+
+
+class RatingHead(Classifier, E2e):
+    """From a restaurant's description, the customer rating that its writer was given, if any."""
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        def rated(pairs: Pairs) -> Pairs:
+            return [(text, "".join(re.findall(r"customer rating\[(.*?)]", facts))) for facts, text in pairs]
+
+        train, test = map(rated, super().read(data))
+        self.classes = sorted({rating for _, rating in (*train, *test)})
+        return train, test
+
+
 TASKS: dict[str, type[Task]] = {
     "gsm8k": Gsm8k,
     "nl2bash": Nl2Bash,
@@ -183,4 +255,7 @@ TASKS: dict[str, type[Task]] = {
     "e2e": E2e,
     "cola": Cola,
     "notes": Notes,
+    "utility-head": UtilityHead,
+    "cola-head": ColaHead,
+    "rating-head": RatingHead,
 }

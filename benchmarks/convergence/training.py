@@ -20,6 +20,7 @@ class Runner:
 
     def __call__(self, run: Run) -> dict[str, Any]:
         task, steps = self._task, self.steps(run)
+        torch.manual_seed(run.seed)  # for a new head
         model = task.model().train()
         torch.manual_seed(run.seed)
         started = self._clock()

@@ -1,0 +1,13 @@
+# An encoder with a new head, on two classes.
+setting:
+  {task: cola-head, model: distilbert/distilbert-base-uncased, batch_size: 16, micro_batch: 16, steps: 96,
+   tune_rows: 768, test_rows: 768, longest: 16}
+lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_modules: [q_lin, k_lin, v_lin, out_lin, lin1, lin2]}
+
+arms:
+  lora: {method: lora, lr: 1e-3, seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 48}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
