@@ -40,15 +40,25 @@ def _trainable(model: Any) -> list[Any]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def _with_adamw(model: Any, run: Run) -> Training:
+def _with_adamw(model: Any, run: Run, groups: list[Any] | None = None) -> Training:
     betas = tuple(run.betas or TRAINER_BETAS)
-    return _scheduled(
-        model, torch.optim.AdamW(_trainable(model), run.lr, betas, weight_decay=0, fused=True), run
-    )
+    optimizer = torch.optim.AdamW(groups or _trainable(model), run.lr, betas, weight_decay=0, fused=True)
+    return _scheduled(model, optimizer, run)
 
 
 def lora(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
     return _with_adamw(get_peft_model(model, LoraConfig(**run.lora)), run)
+
+
+def lora_fast_head(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
+    """`lr` is the factors', and a head's is `ratio` times it."""
+    model = get_peft_model(model, LoraConfig(**run.lora))
+    head = {p for name, p in model.named_parameters() if "modules_to_save" in name}
+    groups = [
+        {"params": [p for p in _trainable(model) if (p in head) == is_head]} for is_head in (False, True)
+    ]
+    groups[1]["lr"] = run.options["ratio"] * run.lr
+    return _with_adamw(model, run, groups)
 
 
 def lora_nadam(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
@@ -133,6 +143,7 @@ def step_alone(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Train
 
 METHODS = {
     "lora": lora,
+    "lora-fast-head": lora_fast_head,
     "lora-nadam": lora_nadam,
     "lora-plus": lora_plus,
     "eva": eva,

@@ -237,15 +237,19 @@ class ColaHead(Classifier):
 
 
 class RatingHead(Classifier, E2e):
-    """From a restaurant's description, the customer rating that its writer was given, if any."""
+    """From a restaurant's description, the customer rating that its writer was given, if any.
+
+    The two files have very different ratings, so they are pooled, and a fifth of the facts are the test.
+    """
 
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
-        def rated(pairs: Pairs) -> Pairs:
-            return [(text, "".join(re.findall(r"customer rating\[(.*?)]", facts))) for facts, text in pairs]
-
-        train, test = map(rated, super().read(data))
-        self.classes = sorted({rating for _, rating in (*train, *test)})
-        return train, test
+        pairs = [pair for file in super().read(data) for pair in file]
+        ratings = {facts: "".join(re.findall(r"customer rating\[(.*?)]", facts)) for facts, _ in pairs}
+        tested, self.classes = set(list(ratings)[::5]), sorted(set(ratings.values()))
+        return (
+            [(text, ratings[facts]) for facts, text in pairs if facts not in tested],
+            [(text, ratings[facts]) for facts, text in pairs if facts in tested],
+        )
 
 
 TASKS: dict[str, type[Task]] = {

@@ -1,4 +1,4 @@
-# An encoder with a new head, on 32 classes. In 64 steps LoRA does not leave the majority class.
+# An encoder with a new head, on 32 classes.
 setting:
   {task: utility-head, model: distilbert/distilbert-base-uncased, batch_size: 16, micro_batch: 16, steps: 128,
    tune_rows: 400, test_rows: 400, longest: 24}
@@ -7,6 +7,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_module
 arms:
   lora: {method: lora, lr: 1e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  lora-fast-head: {method: lora-fast-head, lr: 4.6e-4, betas: [[0.6, 0.95]], options: {ratio: 10}, seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 64}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}

@@ -104,6 +104,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     peak = _chosen_rate(trainer, subject)
     if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
         peak *= rate.SHARE_FOR_PLAIN_ADAM
+    batches = _batches_per_step(trainer, subject)
     factors, head, others = map(set, trained_parameters(subject))
     # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
     peaks = [rate.for_other_parameters(peak)] * len(groups)
@@ -111,9 +112,8 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
         if not (head or others) or factors.issuperset(group["params"]):
             peaks[number] = peak
             if isinstance(optimizer, WhitenedAdam):
-                rise.allow(group, rate.most_rise(subject, peak))
+                rise.allow(group, rate.most_rise(subject, peak, batches))
         elif isinstance(optimizer, WhitenedAdam) and head.issuperset(group["params"]):
-            batches = _batches_per_step(trainer, subject)
             peaks[number] = rate.for_head(subject, peak, trainer.state.max_steps, batches)
     _set_peaks(trainer, peaks)
 

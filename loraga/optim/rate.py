@@ -23,6 +23,8 @@ TOKENS_PER_LABEL = 4
 NOISY_STEPS = 120
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
+# Behind a new head twice the rate did better in all three trials, but in one that was near the cliff.
+BEHIND_A_HEAD = 1.5
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
 MOST_RISE = 16
@@ -80,11 +82,15 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     seen = _counted_tokens(terrain) * record.report.batches_used
     rate *= _for_run(terrain, steps, batches_per_step)
     rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
+    rate *= BEHIND_A_HEAD if terrain.head_steepness else 1
     return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
 
 
-def most_rise(subject: Subject, peak: float) -> float:
+def most_rise(subject: Subject, peak: float, batches_per_step: float | None) -> float:
     """How many times higher than the chosen `peak` the whitened step may go."""
+    # A classifier's first gradients agree at any rate, while it learns how common each class is.
+    if has_few_labels(subject.config.record.terrain, batches_per_step):
+        return 1
     return min(MOST_RISE, _ceiling(subject) / peak)
 
 

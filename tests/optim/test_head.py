@@ -72,6 +72,18 @@ def test_its_whitener_gain_and_rate_are_the_documented_ones(classes, counted, tm
     assert peaks(loraga.create_optimizer(model, 120)[0])[1] == pytest.approx(expected, rel=1e-3)
 
 
+def test_the_factors_get_half_as_much_again_behind_it_and_a_classifier_s_rate_does_not_rise():
+    frozen_head = config(task_type=None, lora_alpha=1024)
+    without, behind = (
+        loraga.create_optimizer(tiny.initialised(classifier(), labelled(), lora, **WHITENED), 40)[0]
+        for lora in (frozen_head, config(lora_alpha=1024))
+    )
+    assert peaks(behind)[0] == pytest.approx(1.5 * peaks(without)[0])
+    assert behind.param_groups[0]["most_rise"] == without.param_groups[0]["most_rise"] == 1
+    model = tiny.initialised(classifier(), labelled(), config(lora_alpha=1024), **WHITENED)
+    assert loraga.create_optimizer(model, 40, batches_per_step=32)[0].param_groups[0]["most_rise"] == 16
+
+
 def test_its_step_is_nadam_s_in_its_coordinates_times_the_gain(tmp_path):
     (model := initialised()).save_pretrained(tmp_path)
     whitener = saved_whitener(tmp_path, "classifier", "A").float()
