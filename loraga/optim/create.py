@@ -110,8 +110,10 @@ def trained_parameters(subject: Subject) -> Trained:
 
 
 def _whitened_head(subject: Subject) -> list[HeadLayer]:
-    recipe = RECIPES[subject.config.record.recipe]
-    return find_head(subject.base_model, subject.adapter) if recipe.whitens_head else []
+    # A model from Trainer's `model_init` gets the whitened optimizer before it has a record.
+    record = getattr(subject.config, "record", None)
+    whitens = record is None or RECIPES[record.recipe].whitens_head
+    return find_head(subject.base_model, subject.adapter) if whitens else []
 
 
 def check_has_whitening(subject: Subject) -> None:
