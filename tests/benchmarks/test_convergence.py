@@ -28,7 +28,7 @@ def setting_of(model, **changes):
 
 
 def arm_of(model, method="lora", **changes):
-    options = OPTIONS.get(method, {"ratio": 2} if method == "lora-plus" else {})
+    options = OPTIONS.get(method, {"ratio": 2} if method in ("lora-plus", "lora-fast-head") else {})
     usual = {"name": method, "setting": setting_of(model), "method": method, "lora": LORA, "options": options}
     return Arm(**usual | {"lr": 1e-3} | changes)
 

@@ -210,6 +210,19 @@ def test_the_callback_trains_it_as_create_optimizer_does_and_resumes(tmp_path):
     oracle.assert_same_tensors(again.model, trainer.model)
 
 
+def test_a_model_from_model_init_gets_it_too(tmp_path):
+    expected = trainer_on(labelled(4), tmp_path)
+    trainer = hf.Trainer(
+        args=expected.args,
+        train_dataset=expected.train_dataset,
+        model_init=lambda: get_peft_model(classifier(), config()),
+        callbacks=[loraga.LoraGACallback(4, **WHITENED)],
+    )
+    for each in (expected, trainer):
+        each.train()
+    oracle.assert_same_tensors(trainer.model, expected.model)
+
+
 def test_a_stock_optimizer_does_not_get_the_whitened_head_s_rate(tmp_path):
     trainer = trainer_on(labelled(4), tmp_path)
     trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {}
