@@ -188,14 +188,20 @@ def test_a_prepared_config_carries_it():
     oracle.assert_same_tensors(*models)
 
 
+class RowsInOrder(torch.utils.data.IterableDataset):
+    def __init__(self, data):
+        self.data = data
+
+    def __iter__(self):
+        for batch in self.data:
+            yield from (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
 def trainer_on(data, folder, **arguments):
-    rows = [dict(zip(batch, row, strict=True)) for batch in data for row in zip(*batch.values(), strict=True)]
-    usual = {"max_steps": 4, "per_device_train_batch_size": 4, "train_sampling_strategy": "sequential"}
+    usual = {"max_steps": 4, "per_device_train_batch_size": 4}
     arguments = hf.TrainingArguments(folder, **QUIET | usual | arguments)
-    callbacks = [loraga.LoraGACallback(4, **WHITENED)]
-    return hf.Trainer(
-        get_peft_model(classifier(), config()), arguments, train_dataset=rows, callbacks=callbacks
-    )
+    model, callbacks = get_peft_model(classifier(), config()), [loraga.LoraGACallback(4, **WHITENED)]
+    return hf.Trainer(model, arguments, train_dataset=RowsInOrder(data), callbacks=callbacks)
 
 
 def test_the_callback_trains_it_as_create_optimizer_does_and_resumes(tmp_path):
