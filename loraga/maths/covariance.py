@@ -15,7 +15,7 @@ from loraga.maths.lowrank import (
     shifted_inverse,
 )
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
-from loraga.maths.terms import Samples, Term
+from loraga.maths.terms import Samples, Term, mixed
 
 EIGENPAIRS = 32
 # The core is summed in fp32, so it is positive only to about this.
@@ -68,8 +68,7 @@ class Covariance(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
-        v = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
-        in_basis = v @ times_v.mT
+        v, in_basis = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
         return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
@@ -115,7 +114,7 @@ def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
     if weights is not None:
         seen = seen * weights
         back = (seen * weights).to(rows.dtype)
-    return (back.T @ rows).float(), seen.float()
+    return mixed(back, rows).float(), seen.float()
 
 
 def _falling(symmetric: Tensor) -> tuple[Tensor, Tensor]:

@@ -58,10 +58,10 @@ class _Total(NamedTuple):
     term: Term
 
     def times(self, z: Tensor) -> Tensor:
-        return (z @ self.v.T @ self.left).add_(self.term.times(z))
+        return self.term.times(z).float().addmm_(z @ self.v.T, self.left)
 
     def transposed_times(self, y: Tensor) -> Tensor:
-        return (y @ self.left.T @ self.v).add_(self.term.transposed_times(y))
+        return self.term.transposed_times(y).float().addmm_(y @ self.left.T, self.v)
 
 
 class Streaming(Sketch):
@@ -89,7 +89,7 @@ class Streaming(Sketch):
             settle([self])
         left, v = (tensor.to(term.like.device) for tensor in self.state)
         total = _Total(left, v, term)
-        y = (left + term.times(v)).float()  # `total.times(v)`, since `v` is orthonormal
+        y = term.times(v).float().add_(left)  # `total.times(v)`, since `v` is orthonormal
         # A token that is new to `v` has a zero column there, so only a second iteration sees it.
         if self.terms < self.terms_iterated_twice or isinstance(term, Lookups):
             z = total.transposed_times(separated(y, SWEEPS_ON_THE_WAY))
@@ -99,8 +99,8 @@ class Streaming(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         y, z = stacks
-        v = basis_of(z, self._random(z))
-        return [v @ z.mT @ shifted_inverse(y @ y.mT, self.unsettled) @ y, v]
+        v, in_basis = basis_of(z, self._random(z))
+        return [in_basis @ shifted_inverse(y @ y.mT, self.unsettled) @ y, v]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         settle([self])

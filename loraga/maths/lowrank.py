@@ -55,12 +55,18 @@ def shifted_inverse(gram: Tensor, shift: float) -> Tensor:
     return 2 * inverse - triangle @ (triangle.mT @ gram @ triangle) @ triangle.mT
 
 
-def basis_of(rows: Tensor, random: Tensor) -> Tensor:
-    """An orthonormal basis for fp64 rows. Where they are dependent it is filled up with short rows from
-    `random`, so that a subspace iteration can still find new directions."""
+def basis_of(rows: Tensor, random: Tensor) -> tuple[Tensor, Tensor]:
+    """An orthonormal basis for fp64 rows, and `basis · rowsᵀ`. It overwrites the rows.
+
+    Where they are dependent it is filled up with short rows from `random`, so that a subspace iteration can
+    still find new directions.
+    """
     lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-    nudged = torch.addcmul(rows, random.to(rows), (BASIS_NUDGE * lengths).where(lengths > 0, 1))
-    return orthonormaliser(nudged @ nudged.mT, BASIS_SHIFT).mT @ nudged
+    is_nonzero = lengths > 0
+    rows.addcmul_(random.to(rows), (BASIS_NUDGE * lengths).where(is_nonzero, 1))
+    gram = rows @ rows.mT
+    mixer = orthonormaliser(gram, BASIS_SHIFT).mT
+    return mixer @ rows, mixer @ gram * is_nonzero.mT
 
 
 def separated(rows: Tensor, sweeps: int) -> Tensor:

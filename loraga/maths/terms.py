@@ -49,6 +49,11 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype == torch.bfloat16 else torch.promote_types(dtype, torch.float32)
 
 
+def mixed(shares: Tensor, rows: Tensor) -> Tensor:
+    """`sharesᵀ · rows`. On a CPU a copy of the thin side pays for itself in bf16, but not in fp32."""
+    return (shares.T.contiguous() if rows.dtype == torch.bfloat16 else shares.T) @ rows
+
+
 def _precise(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
@@ -81,10 +86,10 @@ class Rows:
         return self.dy
 
     def times(self, v: Tensor) -> Tensor:
-        return (self.x @ v.to(self.x.dtype).T).T @ self.dy
+        return mixed(self.x @ v.to(self.x.dtype).T, self.dy)
 
     def transposed_times(self, q: Tensor) -> Tensor:
-        return (self.dy @ q.to(self.dy.dtype).T).T @ self.x
+        return mixed(self.dy @ q.to(self.dy.dtype).T, self.x)
 
     def dense(self) -> Tensor:
         return _precise(self.dy).T @ _precise(self.x)

@@ -103,13 +103,22 @@ def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, wi
 def test_the_quick_basis_is_orthonormal_however_dependent_the_columns(seed, decades, exponent):
     torch.manual_seed(seed)
     columns = torch.randn(200, 40) * torch.logspace(0, -decades, 40) @ torch.randn(40, 40)
-    basis = basis_of(columns.T.double() * 10.0**exponent, random_basis(40, 200, 0, CPU)).T.float()
+    basis = basis_of(columns.T.double() * 10.0**exponent, random_basis(40, 200, 0, CPU))[0].T.float()
     lengths = torch.linalg.svdvals(basis)
     # It is orthonormal as far as fp32 can tell the columns apart, and beyond that it still has full rank.
     apart = torch.linalg.svdvals(columns / columns.norm(dim=0)) > 1e-4
     oracle.assert_close(lengths[apart], torch.ones(int(apart.sum())), 1e-4)
     assert lengths[-1] > 1e-2
     assert (basis @ (basis.T @ columns) - columns).norm() < 1e-4 * columns.norm()
+
+
+@given(seeds, st.integers(0, 40), st.integers(0, 40))
+def test_the_quick_basis_gives_the_rows_coordinates_even_if_some_are_zero(seed, rank, zeros):
+    torch.manual_seed(seed)
+    rows = (torch.randn(40, rank) @ torch.randn(rank, 200)).double()
+    rows[:zeros] = 0
+    basis, in_basis = basis_of(rows.clone(), random_basis(40, 200, 0, CPU))
+    assert (in_basis - basis @ rows.T).norm() <= 1e-7 * rows.norm()
 
 
 @pytest.mark.parametrize("scale", [1e-15, 1, 1e15])
