@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.study import Run
-from benchmarks.convergence.tasks import Task, supervised_tokens
+from benchmarks.convergence.tasks.task import Task, supervised_tokens
 from benchmarks.workloads import Batch, import_backends
 
 

@@ -13,7 +13,8 @@ from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.records import Missing, Records, folder_of
 from benchmarks.convergence.study import Arm, Setting, read_arms
 from benchmarks.convergence.summary import finished
-from benchmarks.convergence.tasks import TASKS, Cola, Gsm8k
+from benchmarks.convergence.tasks import TASKS
+from benchmarks.convergence.tasks.generation import Cola, Gsm8k
 from benchmarks.convergence.training import Runner
 from tests import oracle, tiny
 

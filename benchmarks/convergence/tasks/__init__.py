@@ -1,0 +1,19 @@
+"""The tasks, by the names that the studies' configs use."""
+
+from benchmarks.convergence.tasks.generation import Cola, E2e, Gsm8k, Nl2Bash, Notes, Utility
+from benchmarks.convergence.tasks.heads import ColaHead, LengthHead, RatingHead, SlotsHead, UtilityHead
+from benchmarks.convergence.tasks.task import Task
+
+TASKS: dict[str, type[Task]] = {
+    "gsm8k": Gsm8k,
+    "nl2bash": Nl2Bash,
+    "utility": Utility,
+    "e2e": E2e,
+    "cola": Cola,
+    "notes": Notes,
+    "utility-head": UtilityHead,
+    "cola-head": ColaHead,
+    "rating-head": RatingHead,
+    "length-head": LengthHead,
+    "slots-head": SlotsHead,
+}
