@@ -5,8 +5,8 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_modules: [q_lin, k_lin, v_lin, out_lin, lin1, lin2]}
 
 arms:
-  lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
-  lora-betas: {method: lora, lr: 1.5e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  lora: {method: lora, lr: 4.6e-4, seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 4.6e-4, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 48}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}

@@ -112,7 +112,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
         if not (head or others) or factors.issuperset(group["params"]):
             peaks[number] = peak
             if isinstance(optimizer, WhitenedAdam):
-                rise.allow(group, rate.most_rise(subject, peak, batches))
+                rise.allow(group, rate.most_rise(subject, peak))
         elif isinstance(optimizer, WhitenedAdam) and head.issuperset(group["params"]):
             peaks[number] = rate.for_head(subject, peak, trainer.state.max_steps, batches)
     _set_peaks(trainer, peaks)

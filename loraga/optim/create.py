@@ -78,7 +78,7 @@ def create_optimizer(
             groups, coordinates=partial(coordinates, subject), steps=int(steps), **options
         )
         if lr is None:
-            rise.allow(optimizer.param_groups[0], rate.most_rise(subject, peak, batches_per_step))
+            rise.allow(optimizer.param_groups[0], rate.most_rise(subject, peak))
     share = schedule_for(optimizer, subject, steps, batches_per_step)
     return optimizer, rise.follow(LambdaLR(optimizer, share))
 

@@ -48,10 +48,13 @@ def whitened_schedule(step: int, steps: int) -> float:
 
 def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = None) -> bool:
     """Whether steps are noisy for want of labels, as a classifier's are. A late decay ends on that noise."""
-    if terrain is None or not terrain.labels:
+    if terrain is None or not _is_sparsely_labelled(terrain):
         return False
-    counted = _counted_tokens(terrain)
-    return counted < terrain.tokens and counted * (batches_per_step or terrain.ranks) < NOISY_TOKENS
+    return _counted_tokens(terrain) * (batches_per_step or terrain.ranks) < NOISY_TOKENS
+
+
+def _is_sparsely_labelled(terrain: Terrain) -> bool:
+    return 0 < TOKENS_PER_LABEL * terrain.labels < terrain.tokens
 
 
 def chosen_betas(steps: int) -> tuple[float, float]:
@@ -86,10 +89,12 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
 
 
-def most_rise(subject: Subject, peak: float, batches_per_step: float | None) -> float:
+def most_rise(subject: Subject, peak: float) -> float:
     """How many times higher than the chosen `peak` the whitened step may go."""
-    # A classifier's first gradients agree at any rate, while it learns how common each class is.
-    if has_few_labels(subject.config.record.terrain, batches_per_step):
+    # While a classifier or a new module learns how common each class is, the gradients agree at any rate.
+    # A rise then can leave an encoder with the same output for every input, and it does not recover.
+    terrain = subject.config.record.terrain
+    if subject.config.modules_to_save or (terrain and _is_sparsely_labelled(terrain)):
         return 1
     return min(MOST_RISE, _ceiling(subject) / peak)
 

@@ -43,7 +43,7 @@ class Tally:
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
     rows: float = 0  # tokens or patches, at the layer that saw the most
-    labels: float = 0  # supervised tokens, or a classifier's rows. A batch without labels counts its `rows`
+    labels: float = 0  # of a batch without that key: the examples that reach a head, or else its `rows`
 
 
 class Passes:
@@ -58,7 +58,7 @@ class Passes:
         self._loss_scale = 1.0
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
-        self._rows = 0  # of the batch in hand
+        self._rows = self._examples = 0  # of the batch in hand
         self._calibrated = False
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
@@ -87,7 +87,7 @@ class Passes:
     def _step(self, batch: Any, counts: bool) -> None:
         labels = supervised_tokens(self._model, batch)
         weight = (isinstance(self._loss_fn, TokenMean) and labels) or 1
-        self._rows = 0
+        self._rows = self._examples = 0
         self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
@@ -104,7 +104,7 @@ class Passes:
             self.tally.used += 1
             self.tally.weight += weight
             self.tally.rows += self._rows
-            self.tally.labels += labels or self._rows
+            self.tally.labels += labels or self._examples or self._rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.
@@ -135,6 +135,8 @@ class Passes:
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
             self._rows = max(self._rows, 0 if x is None else dy.numel() // target.d_out)
+            if target in self._sums.head:
+                self._examples = max(self._examples, len(dy))
             self._sums.add(target, x, dy, self._loss_scale)
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())

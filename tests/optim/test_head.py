@@ -72,16 +72,51 @@ def test_its_whitener_gain_and_rate_are_the_documented_ones(classes, counted, tm
     assert peaks(loraga.create_optimizer(model, 120)[0])[1] == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_factors_get_half_as_much_again_behind_it_and_a_classifier_s_rate_does_not_rise():
+def test_the_factors_get_half_as_much_again_behind_it():
     frozen_head = config(task_type=None, lora_alpha=1024)
     without, behind = (
         loraga.create_optimizer(tiny.initialised(classifier(), labelled(), lora, **WHITENED), 40)[0]
         for lora in (frozen_head, config(lora_alpha=1024))
     )
     assert peaks(behind)[0] == pytest.approx(1.5 * peaks(without)[0])
-    assert behind.param_groups[0]["most_rise"] == without.param_groups[0]["most_rise"] == 1
-    model = tiny.initialised(classifier(), labelled(), config(lora_alpha=1024), **WHITENED)
-    assert loraga.create_optimizer(model, 40, batches_per_step=32)[0].param_groups[0]["most_rise"] == 16
+
+
+def bert_for(cls):
+    return tiny.built(cls, cls.config_class(**tiny.SIZES, num_labels=2))
+
+
+@pytest.mark.parametrize(
+    ("task_type", "each_token", "most"),
+    [("SEQ_CLS", False, 1), (None, False, 1), ("TOKEN_CLS", True, 1), (None, True, 16)],
+)
+def test_at_any_batch_size_the_rate_rises_only_with_dense_labels_and_no_new_head(task_type, each_token, most):
+    base = bert_for(hf.BertForTokenClassification if each_token else hf.BertForSequenceClassification)
+    data = [each | {"labels": each["input_ids"] % 2} if each_token else each for each in labelled(classes=2)]
+    model = tiny.initialised(base, data, config(task_type=task_type, lora_alpha=1024), **WHITENED)
+    for batches in (1, 64):
+        optimizer, _ = loraga.create_optimizer(model, 40, batches_per_step=batches)
+        assert optimizer.param_groups[0]["most_rise"] == most
+
+
+def test_the_rates_are_the_same_if_the_labels_come_another_way():
+    pairs = [(batch["input_ids"], batch["labels"]) for batch in labelled()]
+
+    def loss(model, pair):
+        return torch.nn.functional.cross_entropy(model(pair[0]).logits, pair[1])
+
+    models = initialised(), tiny.initialised(classifier(), pairs, config(), loss_fn=loss, **WHITENED)
+    by_key, by_pairs = (peaks(loraga.create_optimizer(model, 40)[0]) for model in models)
+    assert by_pairs == pytest.approx(by_key, rel=1e-3)
+
+
+def test_a_question_counts_as_one_label(tmp_path):
+    data = [
+        {"input_ids": each["input_ids"], "start_positions": each["labels"], "end_positions": each["labels"]}
+        for each in labelled(rows=5)
+    ]
+    base = bert_for(hf.BertForQuestionAnswering)
+    tiny.initialised(base, data, config(task_type="QUESTION_ANS"), **WHITENED).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "loraga.json").read_text())["terrain"]["labels"] == 5
 
 
 def test_its_step_is_nadam_s_in_its_coordinates_times_the_gain(tmp_path):

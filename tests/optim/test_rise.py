@@ -21,8 +21,9 @@ def started(**lora):
 
 
 def rises(gradients, steps=40, alpha=64, **options):
-    """Each step's rate over that of a fixed peak, for the factors and for the head."""
-    model = started(lora_alpha=alpha, modules_to_save=["lm_head"])
+    """Each step's rate over that of a fixed peak, for the factors and for a whole weight."""
+    model = started(lora_alpha=alpha)
+    model.get_output_embeddings().requires_grad_()
     optimizer, schedule = loraga.create_optimizer(model, steps, **options)
     fixed = loraga.create_optimizer(model, steps, lr=1)
     found = []

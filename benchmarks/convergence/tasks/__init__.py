@@ -1,7 +1,14 @@
 """The tasks, by the names that the studies' configs use."""
 
 from benchmarks.convergence.tasks.generation import Cola, E2e, Gsm8k, Nl2Bash, Notes, Utility
-from benchmarks.convergence.tasks.heads import ColaHead, LengthHead, RatingHead, SlotsHead, UtilityHead
+from benchmarks.convergence.tasks.heads import (
+    ColaHead,
+    LengthHead,
+    RatingHead,
+    SlotsHead,
+    SpanHead,
+    UtilityHead,
+)
 from benchmarks.convergence.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
@@ -16,4 +23,5 @@ TASKS: dict[str, type[Task]] = {
     "rating-head": RatingHead,
     "length-head": LengthHead,
     "slots-head": SlotsHead,
+    "span-head": SpanHead,
 }

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import (
+    AutoModelForQuestionAnswering,
     AutoModelForSequenceClassification,
     AutoModelForTokenClassification,
 )
@@ -125,6 +126,30 @@ class SlotsHead(Nl2Bash):
             for before, number in pairwise([None, *found.word_ids()])
         ]
         return {"input_ids": found["input_ids"], "labels": labels}
+
+
+class SpanHead(SlotsHead):
+    """Extractive question answering: which word of a description is the first to go into the command."""
+
+    model_class = AutoModelForQuestionAnswering
+
+    def batches(self, rows: list[Tokens]) -> list[Batch]:
+        def with_positions(batch: Batch) -> Batch:
+            start, end = batch.pop("labels").T
+            return batch | {"start_positions": start, "end_positions": end}
+
+        return list(map(with_positions, super().batches(rows)))
+
+    def _pretrained(self, **options: Any) -> Any:
+        return Task._pretrained(self, **options)
+
+    def _row(self, text: str, command: str) -> Tokens:
+        """As in SQuAD 2, no answer is the first token."""
+        row = super()._row(text, command)
+        words = [i for i, label in enumerate(row["labels"]) if label != IGNORED_LABEL]
+        spans = pairwise([*words, len(row["labels"]) - 1])
+        answers = ([start, after - 1] for start, after in spans if row["labels"][start] != self.NOWHERE)
+        return row | {"labels": next(answers, [0, 0])}
 
 
 def _bare(word: str) -> str:

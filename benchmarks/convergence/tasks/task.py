@@ -24,7 +24,7 @@ Pairs = Iterable[tuple[str, str]]
 
 
 def supervised_tokens(batch: Batch) -> int:
-    return int((batch["labels"] != IGNORED_LABEL).sum())
+    return int((batch.get("labels", batch.get("start_positions")) != IGNORED_LABEL).sum())
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
