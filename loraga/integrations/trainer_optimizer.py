@@ -75,6 +75,8 @@ def warn_if_only_the_init_applies(trainer: Any) -> None:
 def adopt_length(trainer: Any) -> None:
     """Trainer counts its steps only as training begins, and a resumed run may have more of them."""
     if isinstance(optimizer := unwrapped(trainer.optimizer), _AdamForTrainer):
+        if trainer.state.global_step == 0:  # a second `train()` starts the schedule again
+            optimizer.state.clear()
         for group in optimizer.param_groups:
             group["steps"] = trainer.state.max_steps
 
@@ -102,6 +104,13 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
         warn("loraga chooses a rate only for Adam on one of Trainer's usual schedules. Set learning_rate.")
         return
     peak = _chosen_rate(trainer, subject)
+    # TRL's trainers of preferences and rewards have this weight for the distance from a reference model.
+    supervised = not hasattr(trainer.args, "beta")
+    if not supervised:
+        warn(
+            f"loraga chose a rate of {peak:.2g}, by a rule that was fitted on supervised losses and may be "
+            f"too high for {type(trainer).__name__}. Set learning_rate."
+        )
     if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
         peak *= rate.SHARE_FOR_PLAIN_ADAM
     batches = _batches_per_step(trainer, subject)
@@ -111,7 +120,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     for number, group in enumerate(groups):
         if not (head or others) or factors.issuperset(group["params"]):
             peaks[number] = peak
-            if isinstance(optimizer, WhitenedAdam):
+            if supervised and isinstance(optimizer, WhitenedAdam):
                 rise.allow(group, rate.most_rise(subject, peak))
         elif isinstance(optimizer, WhitenedAdam) and head.issuperset(group["params"]):
             peaks[number] = rate.for_head(subject, peak, trainer.state.max_steps, batches)

@@ -1,5 +1,6 @@
 """A task's head, such as a classifier: it starts random, and trains whole beside the adapter."""
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -52,9 +53,38 @@ def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
     ]
 
 
+def is_task_model(base: nn.Module) -> bool:
+    return bool(re.search("Classification|QuestionAnswering|MultipleChoice", type(base).__name__))
+
+
+def _beside_the_backbone(base: nn.Module) -> dict[str, nn.Module]:
+    """A few models, such as T5's for question answering, do not say which part their backbone is."""
+    backbone = getattr(base, "base_model", base)
+    return {
+        name: child
+        for name, child in base.named_children()
+        if (name in HEADS or backbone not in (base, child)) and any(True for _ in child.parameters())
+    }
+
+
 def modules_to_save(base: nn.Module) -> list[str] | None:
     """A head starts random on each load, so an adapter that left it out could never be reloaded. Some
     models' poolers do too."""
-    if not type(base).__name__.endswith(("Classification", "QuestionAnswering", "MultipleChoice")):
+    if not is_task_model(base):
         return None
-    return sorted({name.rpartition(".")[2] for name, _ in base.named_modules()} & {*HEADS, "pooler"}) or None
+    paths = [path for path, _ in base.named_modules()]
+    by_name = {path.rpartition(".")[2] for path in paths} & {*HEADS, "pooler"}
+    # PEFT matches a path's end, so a common name would take parts of the backbone along.
+    by_place = {name for name in _beside_the_backbone(base) if sum(p.endswith(name) for p in paths) == 1}
+    return sorted(by_name | by_place) or None
+
+
+def unsaved_new_modules(base: Any) -> list[str]:
+    """Those of a task model that was loaded from another kind of model's checkpoint."""
+    config = getattr(base, "config", None)
+    if not is_task_model(base) or not getattr(config, "name_or_path", None):
+        return []
+    if type(base).__name__ in (base.config.architectures or []):
+        return []
+    parts = _beside_the_backbone(base)
+    return [name for name, part in parts.items() if not isinstance(part, ModulesToSaveWrapper)]

@@ -5,6 +5,7 @@ from statistics import median
 
 from loraga.checkpoint.record import Terrain
 from loraga.errors import LoraGAError
+from loraga.model.heads import is_task_model
 from loraga.model.subject import Subject
 
 WARMUP = 0.05
@@ -94,9 +95,15 @@ def most_rise(subject: Subject, peak: float) -> float:
     # While a classifier or a new module learns how common each class is, the gradients agree at any rate.
     # A rise then can leave an encoder with the same output for every input, and it does not recover.
     terrain = subject.config.record.terrain
-    if subject.config.modules_to_save or (terrain and _is_sparsely_labelled(terrain)):
+    is_classifier = is_task_model(subject.base_model) or (terrain and _is_sparsely_labelled(terrain))
+    if is_classifier or _trains_a_whole_matrix(subject):
         return 1
     return min(MOST_RISE, _ceiling(subject) / peak)
+
+
+def _trains_a_whole_matrix(subject: Subject) -> bool:
+    parameters = subject.runner.named_parameters()
+    return any(p.requires_grad and p.ndim > 1 and "lora_" not in name for name, p in parameters)
 
 
 def _counted_tokens(terrain: Terrain, worth: float = 1) -> float:

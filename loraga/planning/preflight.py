@@ -14,6 +14,7 @@ from loraga.distributed.sharding import is_partitioned, reshard
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.model import refusals, weights
+from loraga.model.heads import unsaved_new_modules
 from loraga.model.subject import Subject
 from loraga.model.topology import Topology, check_ranks_agree
 from loraga.recipes import RECIPES
@@ -80,6 +81,11 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
         warn(
             f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
             "List their modules in modules_to_save, or save them yourself."
+        )
+    if new := unsaved_new_modules(subject.base_model):
+        warn(
+            f"The checkpoint is of another kind of model, so {listed(new, 3)} may start random on each load, "
+            "and a saved adapter would then give other outputs. List them in modules_to_save."
         )
 
 

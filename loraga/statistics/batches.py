@@ -58,9 +58,18 @@ def supervised_tokens(model: nn.Module, batch: Any) -> int | None:
     labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
     if not isinstance(labels, Tensor):
         return None
+    if labels.is_floating_point() and labels.ndim > 1:  # soft labels, or several to an example
+        return int((labels != IGNORED_LABEL).any(-1).sum())
     if labels.ndim and "shift_labels" not in batch and shifts_labels(_inner(model)):
         labels = labels[..., 1:]
     return int((labels != IGNORED_LABEL).sum())
+
+
+def unpadded_share(batch: Any) -> float:
+    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return 1
+    return int(mask.count_nonzero()) / max(1, mask.numel())
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from loraga.statistics.batches import (
     has_no_supervised_token,
     moved,
     supervised_tokens,
+    unpadded_share,
 )
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
@@ -42,7 +43,7 @@ class Tally:
     used: int = 0
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
-    rows: float = 0  # tokens or patches, at the layer that saw the most
+    rows: float = 0  # tokens or patches, at the layer that saw the most, without padding
     labels: float = 0  # of a batch without that key: the examples that reach a head, or else its `rows`
 
 
@@ -103,8 +104,9 @@ class Passes:
             self.unit = self.unit or weight
             self.tally.used += 1
             self.tally.weight += weight
-            self.tally.rows += self._rows
-            self.tally.labels += labels or self._examples or self._rows
+            rows = self._rows * unpadded_share(batch)
+            self.tally.rows += rows
+            self.tally.labels += labels or self._examples or rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.

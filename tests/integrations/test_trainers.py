@@ -160,6 +160,19 @@ def test_dpo_starts_at_ln_2_and_its_reference_stays_the_base(route, model_folder
     check_trained_and_saved(trainer, model_folder, tmp_path / "checkpoint-3")
 
 
+def test_a_rate_that_is_chosen_for_dpo_comes_with_a_warning_and_does_not_rise(model_folder, tmp_path):
+    rows = [{"prompt": prompt, "chosen": " It is.", "rejected": " No idea."} for prompt in PROMPTS]
+    settings = {name: value for name, value in TRL.items() if name != "learning_rate"} | {"max_steps": 12}
+    arguments = trl_arguments("callback", model_folder)
+    arguments["callbacks"] = [loraga.LoraGACallback(2, recipe="whitened")]
+    trainer = DPOTrainer(
+        args=DPOConfig(tmp_path, **settings), train_dataset=Dataset.from_list(rows), **arguments
+    )
+    with pytest.warns(loraga.LoraGAWarning, match="too high for DPOTrainer. Set learning_rate"):
+        trainer.train()
+    assert trainer.optimizer.param_groups[0]["most_rise"] == 1
+
+
 @pytest.mark.parametrize("route", ["adapter", "callback"])
 def test_the_callback_undoes_trl_s_cast_of_a_quantised_model_s_adapter(route, model_folder, tmp_path):
     def load():

@@ -1,5 +1,6 @@
 """Whole models of other shapes, through the whole life of a run."""
 
+import copy
 import gc
 
 import numpy as np
@@ -23,6 +24,58 @@ def test_an_encoder_with_a_classification_head(tmp_path):
     model = check_life(tiny.bert, tiny.lora(task_type="SEQ_CLS"), data, tmp_path, rate=0.1)
     head = model.get_base_model().classifier
     assert head.weight.requires_grad and not torch.equal(head.weight, tiny.bert().classifier.weight)
+
+
+XLNET = hf.XLNetConfig(vocab_size=tiny.VOCABULARY, d_model=32, n_layer=1, n_head=2, d_inner=48, dropout=0)
+T5 = hf.T5Config(
+    vocab_size=tiny.VOCABULARY,
+    d_model=32,
+    d_kv=8,
+    d_ff=48,
+    num_layers=1,
+    num_heads=4,
+    decoder_start_token_id=0,
+)
+
+
+def ended_rows(**labels):
+    rows = [
+        batch["input_ids"].index_fill(1, torch.tensor(15), T5.eos_token_id) for batch in tiny.batches(rows=8)
+    ]
+    return [{"input_ids": ids} | {key: ids[:, 1] % count for key, count in labels.items()} for ids in rows]
+
+
+@pytest.mark.filterwarnings("error:.*may start random")
+@pytest.mark.parametrize(
+    ("cls", "labels"),
+    [
+        (hf.XLNetForSequenceClassification, {"labels": 2}),
+        (hf.XLNetForQuestionAnsweringSimple, {"start_positions": 3, "end_positions": 5}),
+    ],
+)
+def test_the_default_config_saves_a_head_of_any_name(cls, labels, tmp_path):
+    tiny.built(hf.XLNetModel, XLNET).save_pretrained(tmp_path / "base")
+    data = ended_rows(**labels)
+    model = tiny.train(loraga.init(cls.from_pretrained(tmp_path / "base"), data, 4), data).eval()
+    model.save_pretrained(tmp_path / "run")
+    loaded = oracle.stock_load(cls.from_pretrained(tmp_path / "base"), tmp_path / "run").eval()
+    oracle.assert_close(loaded(**data[0]).loss, model(**data[0]).loss)
+
+
+@pytest.mark.parametrize(
+    ("saved_as", "kept", "warns"),
+    [
+        (hf.T5Model, None, True),
+        (hf.T5Model, ["classification_head"], False),
+        (hf.T5ForSequenceClassification, None, False),
+    ],
+)
+def test_a_new_head_that_would_not_be_saved_is_named(saved_as, kept, warns, tmp_path, recwarn):
+    """PEFT's task type knows only a few heads' names."""
+    tiny.built(saved_as, copy.deepcopy(T5)).save_pretrained(tmp_path)
+    config = tiny.lora(task_type="SEQ_CLS", target_modules=["q", "v"], modules_to_save=kept)
+    tiny.initialised(hf.T5ForSequenceClassification.from_pretrained(tmp_path), ended_rows(labels=2), config)
+    assert any("classification_head may start random" in str(each.message) for each in recwarn) == warns
 
 
 def test_the_default_config_saves_a_new_head(tmp_path):

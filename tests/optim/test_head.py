@@ -85,17 +85,23 @@ def bert_for(cls):
     return tiny.built(cls, cls.config_class(**tiny.SIZES, num_labels=2))
 
 
-@pytest.mark.parametrize(
-    ("task_type", "each_token", "most"),
-    [("SEQ_CLS", False, 1), (None, False, 1), ("TOKEN_CLS", True, 1), (None, True, 16)],
-)
-def test_at_any_batch_size_the_rate_rises_only_with_dense_labels_and_no_new_head(task_type, each_token, most):
-    base = bert_for(hf.BertForTokenClassification if each_token else hf.BertForSequenceClassification)
-    data = [each | {"labels": each["input_ids"] % 2} if each_token else each for each in labelled(classes=2)]
-    model = tiny.initialised(base, data, config(task_type=task_type, lora_alpha=1024), **WHITENED)
-    for batches in (1, 64):
-        optimizer, _ = loraga.create_optimizer(model, 40, batches_per_step=batches)
-        assert optimizer.param_groups[0]["most_rise"] == most
+@pytest.mark.parametrize("task_type", ["TOKEN_CLS", None])
+def test_a_token_classifier_s_rate_does_not_rise(task_type):
+    data = [each | {"labels": each["input_ids"] % 2} for each in labelled()]
+    lora = config(task_type=task_type, lora_alpha=1024)
+    model = tiny.initialised(bert_for(hf.BertForTokenClassification), data, lora, **WHITENED)
+    assert loraga.create_optimizer(model, 40)[0].param_groups[0]["most_rise"] == 1
+
+
+def test_soft_labels_count_as_the_same_labels():
+    soft = [each | {"labels": torch.eye(3)[each["labels"]]} for each in labelled()]
+
+    def loss(model, batch):
+        return torch.nn.functional.cross_entropy(model(batch["input_ids"]).logits, batch["labels"])
+
+    models = initialised(), tiny.initialised(classifier(), soft, config(), loss_fn=loss, **WHITENED)
+    by_index, by_share = (peaks(loraga.create_optimizer(model, 40)[0]) for model in models)
+    assert by_share == pytest.approx(by_index, rel=1e-3)
 
 
 def test_the_rates_are_the_same_if_the_labels_come_another_way():

@@ -23,7 +23,7 @@ def started(**lora):
 def rises(gradients, steps=40, alpha=64, **options):
     """Each step's rate over that of a fixed peak, for the factors and for a whole weight."""
     model = started(lora_alpha=alpha)
-    model.get_output_embeddings().requires_grad_()
+    model.get_decoder().norm.requires_grad_()
     optimizer, schedule = loraga.create_optimizer(model, steps, **options)
     fixed = loraga.create_optimizer(model, steps, lr=1)
     found = []
@@ -125,3 +125,49 @@ def test_a_trainer_logs_the_risen_rate_and_resumes_exactly(schedule, tmp_path):
     assert max(logged) > 2 * whole.optimizer.param_groups[0]["initial_lr"]
     again.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-3"))
     oracle.assert_same_tensors(again.model, whole.model)
+
+
+def test_a_second_train_call_starts_the_step_s_course_again(tmp_path):
+    trainer = make_trainer(tmp_path, ROWS[:2], max_steps=3)
+    for _ in range(2):
+        trainer.train()
+    assert {state["step"] for state in trainer.optimizer.state.values()} == {3}
+
+
+def most_rise(model, batches_per_step=1):
+    optimizer, _ = loraga.create_optimizer(model, 40, batches_per_step=batches_per_step)
+    return optimizer.param_groups[0]["most_rise"]
+
+
+def test_it_does_not_rise_if_a_whole_matrix_trains():
+    by_hand = started()
+    assert most_rise(by_hand) == 16
+    by_hand.get_output_embeddings().requires_grad_()
+    assert most_rise(by_hand) == most_rise(started(modules_to_save=["lm_head"])) == 1
+
+
+def test_it_does_not_rise_with_one_label_a_row_at_any_batch_size():
+    data = [batch | {"labels": batch["labels"].clone()} for batch in tiny.batches(8)]
+    for batch in data:
+        batch["labels"][:, :-1] = -100
+    model = tiny.initialised(data=data, config=tiny.lora(lora_alpha=64), **WHITENED)
+    assert most_rise(model) == most_rise(model, 256) == 1
+
+
+@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
+def test_padding_changes_neither_the_rate_nor_its_course(recipe):
+    def course(padding):
+        fills = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+        data = [batch | {"attention_mask": torch.ones_like(batch["labels"])} for batch in tiny.batches(8)]
+        data = [
+            {k: torch.nn.functional.pad(b[k], (0, padding), value=v) for k, v in fills.items()} for b in data
+        ]
+        model = tiny.initialised(data=data, config=tiny.lora(lora_alpha=64), recipe=recipe)
+        optimizer, schedule = loraga.create_optimizer(model, 40)
+        return (
+            optimizer.defaults["lr"],
+            optimizer.param_groups[0].get("most_rise", 1),
+            schedule.lr_lambdas[0](20),
+        )
+
+    assert course(100) == pytest.approx(course(0), rel=1e-3)
