@@ -51,7 +51,7 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
 
 def mixed(shares: Tensor, rows: Tensor) -> Tensor:
     """`sharesᵀ · rows`. On a CPU a copy of the thin side pays for itself in bf16, but not in fp32."""
-    return (shares.T.contiguous() if rows.dtype == torch.bfloat16 else shares.T) @ rows
+    return (shares.T.contiguous() if rows.is_cpu and rows.dtype == torch.bfloat16 else shares.T) @ rows
 
 
 def _precise(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import T5Config, T5ForConditionalGeneration
+from transformers import BertTokenizerFast, T5Config, T5ForConditionalGeneration
 
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.records import Missing, Records, folder_of
@@ -157,3 +157,20 @@ def test_the_stored_records_belong_to_their_study(path):
     for file in folder_of(path).glob("*.json"):
         arm, run = arms[file.name.partition(".")[0]], json.loads(file.read_text())["run"]
         assert Records(file.parent).of(arm, arm.run(run["lr"], run["betas"], run["seed"]))["run"] == run
+
+
+def test_a_description_s_words_are_labelled_by_their_place_in_the_command(tmp_path):
+    (tmp_path / "nl2bash").mkdir()
+    (tmp_path / "nl2bash/all.nl").write_text('List\nFind "ab" in /c.\n')
+    (tmp_path / "nl2bash/all.cm").write_text("dir\nfind /c -name 'ab'\n")
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "find", '"', "a", "##b", "in", "/", "c", "."]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    BertTokenizerFast.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    slots, span, length = (
+        TASKS[f"{name}-head"](setting_of(tmp_path, tune_rows=0), tmp_path)
+        for name in ("slots", "span", "length")
+    )
+    nowhere, elsewhere, name, no = slots.NOWHERE, slots.ELSEWHERE, slots.FLAGS.index("-name"), -100
+    assert slots.train[0]["labels"] == [no, nowhere, name, no, no, no, nowhere, elsewhere, no, no, no]
+    assert [span.train[0]["labels"], span.test[0]["labels"]] == [[2, 5], [0, 0]]
+    assert length.train[0]["labels"] == [math.log2(18)]
