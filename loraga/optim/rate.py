@@ -24,7 +24,7 @@ TOKENS_PER_LABEL = 4
 NOISY_STEPS = 120
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
-# Behind a new head twice the rate did better in all three trials, but in one that was near the cliff.
+# DistilBERT would bear twice as much again, but RoBERTa is near its cliff with this.
 BEHIND_A_HEAD = 1.5
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
