@@ -55,9 +55,11 @@ def has_no_supervised_token(batch: Any) -> bool:
 
 def supervised_tokens(model: nn.Module, batch: Any) -> int | None:
     """What the model's own loss is a mean over, as Trainer counts it."""
-    labels = batch.get("shift_labels", batch.get("labels")) if isinstance(batch, Mapping) else None
-    if not isinstance(labels, Tensor):
+    if not isinstance(batch, Mapping):
         return None
+    labels, starts = batch.get("shift_labels", batch.get("labels")), batch.get("start_positions")
+    if not isinstance(labels, Tensor):
+        return 2 * starts.numel() if isinstance(starts, Tensor) else None  # an answer's start and its end
     if labels.is_floating_point() and labels.ndim > 1:  # soft labels, or several to an example
         return int((labels != IGNORED_LABEL).any(-1).sum())
     if labels.ndim and "shift_labels" not in batch and shifts_labels(_inner(model)):

@@ -115,14 +115,14 @@ def test_the_rates_are_the_same_if_the_labels_come_another_way():
     assert by_pairs == pytest.approx(by_key, rel=1e-3)
 
 
-def test_a_question_counts_as_one_label(tmp_path):
+def test_a_question_counts_as_two_labels(tmp_path):
     data = [
         {"input_ids": each["input_ids"], "start_positions": each["labels"], "end_positions": each["labels"]}
         for each in labelled(rows=5)
     ]
     base = bert_for(hf.BertForQuestionAnswering)
     tiny.initialised(base, data, config(task_type="QUESTION_ANS"), **WHITENED).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "loraga.json").read_text())["terrain"]["labels"] == 5
+    assert json.loads((tmp_path / "loraga.json").read_text())["terrain"]["labels"] == 10
 
 
 def test_its_step_is_nadam_s_in_its_coordinates_times_the_gain(tmp_path):
