@@ -44,7 +44,7 @@ class Tally:
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
     rows: float = 0  # tokens or patches, at the layer that saw the most, without padding
-    labels: float = 0  # of a batch without that key: the examples that reach a head, or else its `rows`
+    labels: float = 0  # supervised tokens; failing that, the examples that reach a head, or else `rows`
 
 
 class Passes:
