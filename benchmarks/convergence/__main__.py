@@ -1,6 +1,8 @@
 """Run a study's missing runs. Several processes may share a study, each with arms of its own."""
 
 import argparse
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from benchmarks.convergence.records import Record, Records, folder_of
@@ -16,12 +18,16 @@ parser.add_argument("--tune-only", action="store_true")
 parser.add_argument("--device", default="cpu")
 arguments = parser.parse_args()
 arms = read_arms(arguments.config)
-setting = next(iter(arms.values())).setting
-runner = Runner(TASKS[setting.task](setting, arguments.data, arguments.device))
+
+
+@lru_cache(maxsize=1)
+def runner(model: str) -> Runner:
+    setting = replace(next(iter(arms.values())).setting, model=model)
+    return Runner(TASKS[setting.task](setting, arguments.data, arguments.device))
 
 
 def announced(run: Run) -> Record:
-    result = runner(run)
+    result = runner(run.setting.model)(run)
     print(
         arguments.config.stem,
         run.method,

@@ -51,14 +51,19 @@ def lora(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
 
 
 def lora_fast_head(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
-    """`lr` is the factors', and a head's is `ratio` times it."""
+    """`lr` is the factors', and a head's is `ratio` times it. With `head_first`, the factors warm up as
+    long as they do under the whitened recipe."""
     model = get_peft_model(model, LoraConfig(**run.lora))
     head = {p for name, p in model.named_parameters() if "modules_to_save" in name}
     groups = [
         {"params": [p for p in _trainable(model) if (p in head) == is_head]} for is_head in (False, True)
     ]
     groups[1]["lr"] = run.options["ratio"] * run.lr
-    return _with_adamw(model, run, groups)
+    training = _with_adamw(model, run, groups)
+    if run.options.get("head_first"):
+        shares = [partial(rate.schedule, steps=run.setting.steps, behind_a_head=b) for b in (True, False)]
+        training.schedule = LambdaLR(training.optimizer, shares)
+    return training
 
 
 def lora_nadam(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:

@@ -7,6 +7,8 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: QUESTION_ANS, target_m
 arms:
   lora: {method: lora, lr: 1e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  lora-head-first:
+    {method: lora-fast-head, lr: 1e-3, betas: [[0.6, 0.95]], options: {ratio: 3, head_first: true}, seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 48}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}

@@ -36,7 +36,8 @@ class Terrain:
     tokens: float  # in a batch; 0 if only fused experts were adapted
     ranks: int  # that had batches of their own
     labels: float = 0  # in a batch; 0 if they were not counted
-    head_steepness: float = 0  # see `planning.head.whiten_head`
+    head_steepness: float = 0  # see `planning.head.HeadMeasures`
+    feature_steepness: float = 0  # see `planning.factors.feature_steepness`
 
 
 @dataclass

@@ -149,7 +149,7 @@ class LoraGACallback(TrainerCallback):
         if whitened and at_start:
             check_has_whitening(subject)
             trainer_optimizer.warn_if_only_the_init_applies(trainer)
-        trainer_optimizer.adopt_length(trainer)
+        trainer_optimizer.begin_run(trainer)
         if ours and (whitened or self._lr == "auto"):
             trainer_optimizer.adopt_schedule(trainer, subject)
             if at_start:

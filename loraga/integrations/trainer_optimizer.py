@@ -12,7 +12,7 @@ from loraga.errors import LoraGAError, warn
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate, rise
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
-from loraga.optim.create import coordinates, schedule_for, trained_parameters
+from loraga.optim.create import allow_rise, chosen_peaks, coordinates, schedules_for, trained_parameters
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -72,11 +72,11 @@ def warn_if_only_the_init_applies(trainer: Any) -> None:
         )
 
 
-def adopt_length(trainer: Any) -> None:
-    """Trainer counts its steps only as training begins, and a resumed run may have more of them."""
+def begin_run(trainer: Any) -> None:
     if isinstance(optimizer := unwrapped(trainer.optimizer), _AdamForTrainer):
         if trainer.state.global_step == 0:  # a second `train()` starts the schedule again
             optimizer.state.clear()
+        # Trainer counts its steps only as training begins, and a resumed run may have more of them.
         for group in optimizer.param_groups:
             group["steps"] = trainer.state.max_steps
 
@@ -87,9 +87,8 @@ def adopt_schedule(trainer: Any, subject: Subject) -> None:
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
     if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
         if untouched:
-            batches = _batches_per_step(trainer, subject)
-            share = schedule_for(unwrapped(trainer.optimizer), subject, trainer.state.max_steps, batches)
-            scheduler.lr_lambdas = [share] * len(scheduler.base_lrs)
+            run = trainer.state.max_steps, _batches_per_step(trainer, subject)
+            scheduler.lr_lambdas = schedules_for(unwrapped(trainer.optimizer), subject, *run)
         _set_peaks(trainer, rise.follow(scheduler).base_lrs)
 
 
@@ -104,27 +103,18 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
         warn("loraga chooses a rate only for Adam on one of Trainer's usual schedules. Set learning_rate.")
         return
     peak = _chosen_rate(trainer, subject)
+    if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
+        peak *= rate.SHARE_FOR_PLAIN_ADAM
     # TRL's trainers of preferences and rewards have this weight for the distance from a reference model.
-    supervised = not hasattr(trainer.args, "beta")
-    if not supervised:
+    if hasattr(trainer.args, "beta"):
         warn(
             f"loraga chose a rate of {peak:.2g}, by a rule that was fitted on supervised losses and may be "
             f"too high for {type(trainer).__name__}. Set learning_rate."
         )
-    if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
-        peak *= rate.SHARE_FOR_PLAIN_ADAM
-    batches = _batches_per_step(trainer, subject)
-    factors, head, others = map(set, trained_parameters(subject))
-    # In a stock optimizer's groups the factors are mixed with the rest, which then sets the limit.
-    peaks = [rate.for_other_parameters(peak)] * len(groups)
-    for number, group in enumerate(groups):
-        if not (head or others) or factors.issuperset(group["params"]):
-            peaks[number] = peak
-            if supervised and isinstance(optimizer, WhitenedAdam):
-                rise.allow(group, rate.most_rise(subject, peak))
-        elif isinstance(optimizer, WhitenedAdam) and head.issuperset(group["params"]):
-            peaks[number] = rate.for_head(subject, peak, trainer.state.max_steps, batches)
-    _set_peaks(trainer, peaks)
+    else:
+        allow_rise(optimizer, subject, peak)
+    run = trainer.state.max_steps, _batches_per_step(trainer, subject)
+    _set_peaks(trainer, chosen_peaks(optimizer, subject, peak, *run))
 
 
 def _chosen_rate(trainer: Any, subject: Subject) -> float:

@@ -58,12 +58,7 @@ def create_optimizer(
     if not trained.factors:
         raise LoraGAError(f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter.")
     peak = rate.chosen_rate(subject, steps, batches_per_step) if lr is None else lr
-    chosen = peak, rate.for_head(subject, peak, steps, batches_per_step), rate.for_other_parameters(peak)
-    groups = [
-        {"params": members, "lr": its_own if lr is None else lr}
-        for members, its_own in zip(trained, chosen, strict=True)
-        if members
-    ]
+    groups = [{"params": members} for members in trained if members]
     options: Any = {
         "lr": peak,
         "betas": tuple(betas or rate.chosen_betas(steps)),
@@ -77,18 +72,55 @@ def create_optimizer(
         optimizer = WhitenedAdam(
             groups, coordinates=partial(coordinates, subject), steps=int(steps), **options
         )
-        if lr is None:
-            rise.allow(optimizer.param_groups[0], rate.most_rise(subject, peak))
-    share = schedule_for(optimizer, subject, steps, batches_per_step)
-    return optimizer, rise.follow(LambdaLR(optimizer, share))
+    if lr is None:
+        peaks = chosen_peaks(optimizer, subject, peak, steps, batches_per_step)
+        for group, its_own in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = its_own
+        allow_rise(optimizer, subject, peak)
+    shares = schedules_for(optimizer, subject, steps, batches_per_step)
+    return optimizer, rise.follow(LambdaLR(optimizer, shares))
 
 
-def schedule_for(
+def chosen_peaks(
+    optimizer: Any, subject: Subject, peak: float, steps: int, batches_per_step: float | None
+) -> list[float]:
+    """For each group, where the factors' is `peak`."""
+    by_kind = {"factors": peak}
+    if isinstance(optimizer, WhitenedAdam):
+        by_kind["head"] = rate.for_head(subject, peak, steps, batches_per_step)
+    return [by_kind.get(kind, rate.for_other_parameters(peak)) for kind in _kinds(optimizer, subject)]
+
+
+def allow_rise(optimizer: Any, subject: Subject, peak: float) -> None:
+    if isinstance(optimizer, WhitenedAdam):
+        for group, kind in zip(optimizer.param_groups, _kinds(optimizer, subject), strict=True):
+            if kind == "factors":
+                rise.allow(group, rate.most_rise(subject, peak))
+
+
+def schedules_for(
     optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None
-) -> Callable[[int], float]:
-    noisy = rate.has_few_labels(subject.config.record.terrain, batches_per_step)
-    falls_late = isinstance(optimizer, WhitenedAdam) and not noisy
-    return partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
+) -> list[Callable[[int], float]]:
+    """For each group."""
+    terrain, whitened = subject.config.record.terrain, isinstance(optimizer, WhitenedAdam)
+    falls_late = whitened and not rate.has_few_labels(terrain, batches_per_step)
+    share = partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
+    has_head = whitened and bool(terrain and terrain.feature_steepness)
+    return [
+        partial(share, behind_a_head=has_head and kind == "factors") for kind in _kinds(optimizer, subject)
+    ]
+
+
+def _kinds(optimizer: Any, subject: Subject) -> list[str]:
+    """Of each group, by the fields of `Trained`. A stock optimizer's groups mix them, and count as others."""
+    factors, head, others = map(set, trained_parameters(subject))
+
+    def kind(members: list[Tensor]) -> str:
+        if not (head or others) or factors.issuperset(members):  # DeepSpeed's groups hold flat copies
+            return "factors"
+        return "head" if head.issuperset(members) else "others"
+
+    return [kind(group["params"]) for group in optimizer.param_groups]
 
 
 class Trained(NamedTuple):

@@ -9,8 +9,10 @@ from loraga.model.heads import is_task_model
 from loraga.model.subject import Subject
 
 WARMUP = 0.05
+# Behind a random head the factors' gradients say little, so they warm up for longer, while it learns.
+WARMUP_BEHIND_A_HEAD, MOST_STEPS_FOR_A_HEAD = 0.3, 40
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
-WHITENED_STEP, LORA_GA_STEP, HEAD_STEP = 0.056, 0.02, 0.33
+WHITENED_STEP, LORA_GA_STEP, HEAD_STEP, FEATURE_STEP = 0.056, 0.02, 1.3, 0.07
 # They were fitted up to this rank, and near this width and length.
 RANK, WIDTH, STEPS = 32, 576, 32
 # LoRA-GA's best rate did not fall with a run's length up to this, the longest that was tried.
@@ -24,8 +26,8 @@ TOKENS_PER_LABEL = 4
 NOISY_STEPS = 120
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
-# DistilBERT would bear twice as much again, but RoBERTa is near its cliff with this.
-BEHIND_A_HEAD = 1.5
+# Of the usual rate. A loss that goes mostly past the head makes its inputs look far steeper than they are.
+LEAST_BEHIND_A_HEAD = 0.25
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
 MOST_RISE = 16
@@ -35,16 +37,21 @@ SHARE_FOR_PLAIN_ADAM = 0.6
 MOST_FOR_OTHER_PARAMETERS = 3e-4
 
 
-def schedule(step: int, steps: int) -> float:
+def schedule(step: int, steps: int, behind_a_head: bool = False) -> float:
     """The share of the peak rate. No step is wasted on a rate of zero."""
-    warmup = math.ceil(WARMUP * steps)
+    warmup = _warmup(steps, behind_a_head)
     return max(0.0, min((step + 1) / (warmup + 1), (steps - step) / max(1, steps - warmup)))
 
 
-def whitened_schedule(step: int, steps: int) -> float:
+def whitened_schedule(step: int, steps: int, behind_a_head: bool = False) -> float:
     """It falls later than a line does, since the whitened step slows the noisy directions by itself."""
-    share = schedule(step, steps)
-    return share if step < math.ceil(WARMUP * steps) else math.sqrt(share)
+    share = schedule(step, steps, behind_a_head)
+    return share if step < _warmup(steps, behind_a_head) else math.sqrt(share)
+
+
+def _warmup(steps: int, behind_a_head: bool) -> int:
+    for_head = min(WARMUP_BEHIND_A_HEAD * steps, MOST_STEPS_FOR_A_HEAD) if behind_a_head else 0
+    return math.ceil(max(WARMUP * steps, for_head))
 
 
 def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = None) -> bool:
@@ -84,9 +91,11 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
         rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
         return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
     seen = _counted_tokens(terrain) * record.report.batches_used
+    rate *= WHITENED_STEP
+    if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears
+        rate = max(FEATURE_STEP / terrain.feature_steepness, LEAST_BEHIND_A_HEAD * rate)
     rate *= _for_run(terrain, steps, batches_per_step)
-    rate *= WHITENED_STEP * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
-    rate *= BEHIND_A_HEAD if terrain.head_steepness else 1
+    rate *= min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
     return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
 
 

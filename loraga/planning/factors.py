@@ -71,6 +71,12 @@ def steepness(factors: FactorsByBlock, samples: dict[str, Sample]) -> float:
     return math.sqrt(to_a_step / to_the_weights) if 0 < to_the_weights < math.inf else 0
 
 
+def feature_steepness(factors: FactorsByBlock, head_sensitivity: float) -> float:
+    """How far a step of rate 1 moves a head's inputs, as a share of how much they differ between rows."""
+    to_a_step = sum(float(found.sensitivity[0]) for found in factors.values())
+    return math.sqrt(to_a_step / head_sensitivity) if 0 < head_sensitivity < math.inf else 0
+
+
 def _statistics(
     matrices: list[MatrixSums], estimate: Estimate, weight_values: dict[MatrixSums, Tensor]
 ) -> Iterator[tuple[MatrixSums, Statistics]]:

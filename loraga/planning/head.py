@@ -1,10 +1,11 @@
-"""From a head's sums to the coordinates that it steps in.
+"""From a head's sums to the coordinates that it steps in, and to the measures that set the rates.
 
 Its inputs are mostly one vector that all rows share. That limits plain Adam to a rate at which the head
 hardly learns what tells the rows apart.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,34 +14,57 @@ from loraga.adapter.whitening import Whitening
 from loraga.distributed.reduce import broadcast_all
 from loraga.distributed.team import Team
 from loraga.maths.sketches import summaries
-from loraga.maths.whitening import LEAST_REST, Whitener, share_left
+from loraga.maths.whitening import LEAST_REST, Whitener, share_left, variance_along
+from loraga.model.weights import dense_blocks
 from loraga.recipes.recipe import Need
 from loraga.statistics.sums import MatrixSums
 
 POWER = 0.75
 # The loss feels each logit less where there are more classes. This is the most that were tried.
 MOST_CLASSES = 32
+# Of the inputs' squared length. A few rows cannot show how much they differ. RoBERTa's is 0.04, nearly
+# all of it from dropout.
+LEAST_SPREAD = 0.02
 
 
-def whiten_head(layers: list[MatrixSums], whitening: Whitening, team: Team) -> float:
-    """Adds the layers to `whitening`. Returns how much the loss feels their step of rate 1, or else 0."""
-    reaches = []
+class HeadMeasures(NamedTuple):
+    """Each is 0 if there is no head, or it got no gradient."""
+
+    steepness: float  # how much the loss feels the head's step of rate 1
+    # How much it feels noise in the head's inputs that is as large as they differ between rows, in the unit
+    # of `Factors.sensitivity`.
+    sensitivity: float
+
+
+def whiten_head(layers: list[MatrixSums], whitening: Whitening, team: Team) -> HeadMeasures:
+    """Adds the layers to `whitening`."""
+    reaches, sensitivities = [], []
     for sums in layers:
-        basis, shrink, gain, reach = map(torch.clone, broadcast_all(_coordinates(sums), sums.owner, team))
+        ours = _coordinates(sums, dense_blocks(sums.target)[0])
+        basis, shrink, gain, reach, sensitivity = map(torch.clone, broadcast_all(ours, sums.owner, team))
         whitening.put_head(sums.target, Whitener(basis[None], shrink[None]), gain)
-        reaches.append(float(reach))
-    return max(reaches, default=0) / math.sqrt(min([MOST_CLASSES, *(sums.target.d_out for sums in layers)]))
+        if reach:
+            reaches.append(float(reach))
+            sensitivities.append(float(sensitivity))
+    if not reaches:
+        return HeadMeasures(0, 0)
+    classes = min(MOST_CLASSES, *(sums.target.d_out for sums in layers))
+    # The layers' steps add up, and the first layer is the one that reads the backbone.
+    return HeadMeasures(len(reaches) * max(reaches) / math.sqrt(classes), sensitivities[0])
 
 
-def _coordinates(sums: MatrixSums) -> list[Tensor]:
-    """The whitener; the gain with which its step moves the outputs as far as a plain one; and how far that
-    is. On a rank that does not hold the sums, only the shapes count."""
+def _coordinates(sums: MatrixSums, weight: Tensor) -> list[Tensor]:
+    """The whitener; the gain with which its step moves the outputs as far as a plain one; how far that is;
+    and the sensitivity to its inputs. On a rank that does not hold the sums, only the shapes count."""
     target = sums.target
     found = dict(summaries(list(sums.sketches.values()), target.device))
     inputs, outputs = (found.get(sums.sketches[need]) for need in (Need.INPUTS, Need.OUTPUTS))
     if inputs is None or outputs is None or not inputs.trace > 0:
-        return [*Whitener.identity(target.d_in), torch.ones(()), torch.zeros(())]
+        return [*Whitener.identity(target.d_in), torch.ones(()), torch.zeros(()), torch.zeros(())]
     whitener = Whitener.of(inputs, POWER)
     gain = share_left(inputs, whitener).clamp(min=LEAST_REST).rsqrt()
     # The inputs' trace is weighted by ‖dy‖², and the outputs' trace is the sum of those weights.
-    return [*whitener, gain, (target.d_in * inputs.trace / outputs.trace).sqrt()]
+    reach = (target.d_in * inputs.trace / outputs.trace).sqrt()
+    unshared = torch.maximum(inputs.trace - inputs.values[0], LEAST_SPREAD * inputs.trace)
+    spread = unshared / outputs.trace / target.d_in
+    return [*whitener, gain, reach, spread * variance_along(outputs, weight.T.to(spread))]

@@ -21,7 +21,7 @@ from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import Topology
 from loraga.planning import memory, preflight
-from loraga.planning.factors import FactorsByBlock, all_factors, steepness
+from loraga.planning.factors import FactorsByBlock, all_factors, feature_steepness, steepness
 from loraga.planning.head import whiten_head
 from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, gradient_rank
@@ -60,7 +60,7 @@ def make_plan(
         with full_precision(target.device for target in subject.targets):
             factors = all_factors(subject.targets, sums, settings, team)
             whitening = Whitening()
-            head_steepness = whiten_head(sums.head, whitening, team)
+            head = whiten_head(sums.head, whitening, team)
 
     layers = [_describe(target, index, found, settings) for (target, index), found in factors.items()]
     if shapes and all(layer.init == "plain" for layer in layers):
@@ -77,7 +77,8 @@ def make_plan(
         tokens=tally.rows / tally.used,
         ranks=team.size // len(topology.same_data),
         labels=tally.labels / tally.used,
-        head_steepness=head_steepness,
+        head_steepness=head.steepness,
+        feature_steepness=feature_steepness(factors, head.sensitivity),
     )
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)

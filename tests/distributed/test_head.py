@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 import loraga
 from tests import oracle, tiny
 from tests.distributed.engines import Engine, save
-from tests.optim.test_head import classifier, config, head_of, labelled, peaks
+from tests.optim.test_head import classifier, config, head_of, labelled, peaks, terrain_in
 from tests.ranks import run_ranks
 from tests.recipes.test_whitened import WHITENED, saved_whitener
 
@@ -34,8 +34,10 @@ def test_two_ranks_do_what_one_does_with_all_the_rows(wrap, tmp_path):
     first, second = run_ranks(2, trained, wrap, tmp_path)
     steps = Engine(None).steps_of(DATA)
     (own := tiny.initialised(classifier(), steps, config(), **WHITENED)).save_pretrained(tmp_path / "own")
-    assert first == second and first[1] == pytest.approx(
-        peaks(loraga.create_optimizer(own, 4)[0])[1], rel=1e-3
+    expected = peaks(loraga.create_optimizer(own, 4)[0])
+    assert first == second and first[1] == pytest.approx(expected[1], rel=1e-3)
+    assert terrain_in(tmp_path / "start")["feature_steepness"] == pytest.approx(
+        terrain_in(tmp_path / "own")["feature_steepness"], rel=0.02
     )
     oracle.assert_close(*(saved_whitener(tmp_path / f, "classifier", "A") for f in ("start", "own")), 2e-3)
 

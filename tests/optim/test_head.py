@@ -68,17 +68,87 @@ def test_its_whitener_gain_and_rate_are_the_documented_ones(classes, counted, tm
 
     reach = 8 * float(rows.norm() / lengths.norm())
     for_run = (16 / 516) ** 0.5 * (40 / 128) ** (1 / 3)
-    expected = 0.33 * for_run * counted**0.5 / reach
+    expected = 1.3 * for_run * counted**0.5 / reach
     assert peaks(loraga.create_optimizer(model, 120)[0])[1] == pytest.approx(expected, rel=1e-3)
 
 
-def test_the_factors_get_half_as_much_again_behind_it():
-    frozen_head = config(task_type=None, lora_alpha=1024)
+def terrain_in(folder):
+    return json.loads((folder / "loraga.json").read_text())["terrain"]
+
+
+def inputs_and_gradients(model, names, data):
+    """For each module, with tokens as rows: its inputs, their gradients, and its outputs' gradients."""
+    calls = {name: [] for name in names}
+    for name, module in names.items():
+        module.register_forward_hook(lambda _, args, out, name=name: calls[name].append((args[0], out)))
+    model.enable_input_require_grads()
+    loss = sum(model(**batch).loss for batch in data)
+
+    def rows(tensors):
+        return torch.cat([tensor.detach().flatten(0, -2) for tensor in tensors]).double()
+
+    sides = {name: list(zip(*pairs, strict=True)) for name, pairs in calls.items()}
+    return {
+        name: (rows(xs), *(rows(torch.autograd.grad(loss, each, retain_graph=True)) for each in (xs, ys)))
+        for name, (xs, ys) in sides.items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("cls", "first", "rows_differ"),
+    [
+        (hf.LlamaForSequenceClassification, "score.modules_to_save.default", True),
+        (hf.RobertaForSequenceClassification, "classifier.modules_to_save.default.dense", False),
+    ],
+)
+def test_the_factors_rate_follows_how_far_a_step_moves_its_inputs(cls, first, rows_differ, tmp_path):
+    no_dropout = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0}
+    base = tiny.built(cls, cls.config_class(**tiny.SIZES | no_dropout, num_labels=3, pad_token_id=0))
+    lora = config(target_modules=["v_proj" if rows_differ else "value"], lora_alpha=64)
+    data = labelled()
+    for batch in data:
+        batch["input_ids"] = batch["input_ids"].index_fill(1, torch.tensor(0), 1)  # as a tokenizer would
+    model = tiny.initialised(base, data, lora, **WHITENED).eval()
+    model.save_pretrained(tmp_path)
+    steepness = terrain_in(tmp_path)["feature_steepness"]
+    layers = {name: module for name, module in base.named_modules() if hasattr(module, "lora_A")}
+    seen = inputs_and_gradients(model, layers | {"head": base.get_submodule(first)}, data)
+
+    x, dx, dy = seen.pop("head")
+    energies = torch.linalg.svdvals(x * dy.norm(dim=1, keepdim=True)).square() / dy.square().sum()
+    assert bool(energies[1:].sum() > 0.02 * energies.sum()) == rows_differ
+    to_the_inputs = max(energies[1:].sum(), 0.02 * energies.sum()) / 64 * dx.square().sum()
+    to_a_step = 0
+    for name, (x, _, dy) in seen.items():
+        through_a = (
+            layers[name].scaling["default"] * x @ layers[name].lora_A["default"].weight.detach().double().T
+        )
+        left = (dy @ saved_whitener(tmp_path, name, "B")).square().sum() / dy.square().sum()
+        to_a_step += (dy.square().sum(1) * through_a.square().sum(1)).sum() * left
+    # The init knows a covariance's other directions only by their mean.
+    assert steepness == pytest.approx(float(to_a_step / to_the_inputs) ** 0.5, rel=0.1)
+    for_run = (16 / 516) ** 0.5 * (40 / 128) ** (1 / 3) * 256 / (256 + 128)
+    assert peaks(loraga.create_optimizer(model, 120)[0])[0] == pytest.approx(0.07 * for_run / steepness)
+
+
+def test_a_loss_that_goes_mostly_past_it_leaves_the_factors_a_quarter_of_their_usual_rate():
+    def loss(model, batch):
+        output = model(**batch, output_hidden_states=True)
+        return output.hidden_states[-1][..., 0].mean() + 1e-6 * output.loss
+
     without, behind = (
-        loraga.create_optimizer(tiny.initialised(classifier(), labelled(), lora, **WHITENED), 40)[0]
-        for lora in (frozen_head, config(lora_alpha=1024))
+        loraga.create_optimizer(tiny.initialised(classifier(), labelled(), c, loss_fn=loss, **WHITENED), 40)[
+            0
+        ]
+        for c in (config(task_type=None, lora_alpha=1024), config(lora_alpha=1024))
     )
-    assert peaks(behind)[0] == pytest.approx(1.5 * peaks(without)[0])
+    assert peaks(behind)[0] == pytest.approx(peaks(without)[0] / 4)
+
+
+@pytest.mark.parametrize(("steps", "ours", "usual"), [(20, 6, 1), (200, 40, 10), (2000, 100, 100)])
+def test_the_factors_warm_up_for_longer_than_it_does(steps, ours, usual):
+    _, schedule = loraga.create_optimizer(initialised(), steps)
+    assert [max(range(steps), key=share) for share in schedule.lr_lambdas] == [ours, usual]
 
 
 def bert_for(cls):
@@ -122,7 +192,7 @@ def test_a_question_counts_as_two_labels(tmp_path):
     ]
     base = bert_for(hf.BertForQuestionAnswering)
     tiny.initialised(base, data, config(task_type="QUESTION_ANS"), **WHITENED).save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "loraga.json").read_text())["terrain"]["labels"] == 10
+    assert terrain_in(tmp_path)["labels"] == 10
 
 
 def test_its_step_is_nadam_s_in_its_coordinates_times_the_gain(tmp_path):
@@ -168,7 +238,7 @@ def test_a_head_that_the_loss_does_not_use_is_left_plain():
 def test_a_checkpoint_without_the_head_s_statistics_trains_it_plainly(tmp_path):
     initialised().save_pretrained(tmp_path)
     record = json.loads((tmp_path / "loraga.json").read_text())
-    del record["terrain"]["head_steepness"]
+    del record["terrain"]["head_steepness"], record["terrain"]["feature_steepness"]
     (tmp_path / "loraga.json").write_text(json.dumps(record))
     tensors = oracle.load_file(tmp_path / "loraga.tensors")
     save_file(

@@ -23,17 +23,21 @@ from loraga.data.encoding import Tokens
 from loraga.statistics.batches import IGNORED_LABEL
 
 
-class Classifier(Task):
-    """An encoder with a new head, which starts random and trains whole. A response is one of `classes`."""
+class WithHead(Task):
+    """The head starts random and trains whole."""
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return model(**batch).loss
+
+
+class Classifier(WithHead):
+    """A response is one of `classes`."""
 
     model_class = AutoModelForSequenceClassification
     classes: list[str]
 
     def batches(self, rows: list[Tokens]) -> list[Batch]:
         return [batch | {"labels": batch["labels"][:, 0]} for batch in super().batches(rows)]
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return model(**batch).loss
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
         logits = torch.cat([model(**batch).logits for batch in batches])
@@ -44,7 +48,8 @@ class Classifier(Task):
         }
 
     def _pretrained(self, **options: Any) -> Any:
-        return super()._pretrained(num_labels=len(self.classes), **options)
+        padding = self.encoder.tokenizer.pad_token_id or 0  # a decoder finds each row's last token by it
+        return super()._pretrained(num_labels=len(self.classes), pad_token_id=padding, **options)
 
     def _row(self, text: str, label: str) -> Tokens:
         return {"input_ids": self.encoder.tokenizer(text)["input_ids"], "labels": [self.classes.index(label)]}
@@ -99,15 +104,12 @@ class LengthHead(Classifier, Nl2Bash):
         return {"input_ids": self.encoder.tokenizer(text)["input_ids"], "labels": [math.log2(len(command))]}
 
 
-class SlotsHead(Nl2Bash):
+class SlotsHead(WithHead, Nl2Bash):
     """Token classification, labelled by a rule: where in the command each word of its description goes."""
 
     model_class = AutoModelForTokenClassification
     FLAGS = ("-name", "-iname", "-mtime", "-size", "-perm", "-user", "grep")
     NOWHERE, ELSEWHERE = len(FLAGS), len(FLAGS) + 1
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return model(**batch).loss
 
     def _pretrained(self, **options: Any) -> Any:
         return super()._pretrained(num_labels=self.ELSEWHERE + 1, **options)
