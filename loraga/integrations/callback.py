@@ -146,19 +146,20 @@ class LoraGACallback(TrainerCallback):
             trainer.state.global_step == 0,
         )
         ours = self._trainer_makes_optimizer  # one that was handed over has its own rate and betas
+        rate_is_chosen = self._lr == "auto" or (
+            self._lr is None and whitened and ours and trainer_optimizer.is_default(args, "learning_rate")
+        )
         if whitened and at_start:
             check_has_whitening(subject)
             trainer_optimizer.warn_if_only_the_init_applies(trainer)
         trainer_optimizer.begin_run(trainer)
         if ours and (whitened or self._lr == "auto"):
-            trainer_optimizer.adopt_schedule(trainer, subject)
+            trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen)
             if at_start:
                 trainer_optimizer.adopt_betas(trainer)
         if not at_start:
             return
-        if self._lr == "auto" or (
-            self._lr is None and whitened and ours and trainer_optimizer.is_default(args, "learning_rate")
-        ):
+        if rate_is_chosen:
             trainer_optimizer.adopt_rate(trainer, subject, None)
             return
         if self._lr is not None:

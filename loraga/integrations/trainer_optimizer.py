@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -12,7 +13,14 @@ from loraga.errors import LoraGAError, warn
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate, rise
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
-from loraga.optim.create import allow_rise, chosen_peaks, coordinates, schedules_for, trained_parameters
+from loraga.optim.create import (
+    allow_rise,
+    chosen_peaks,
+    coordinates,
+    groups_behind_a_head,
+    schedules_for,
+    trained_parameters,
+)
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -81,14 +89,22 @@ def begin_run(trainer: Any) -> None:
             group["steps"] = trainer.state.max_steps
 
 
-def adopt_schedule(trainer: Any, subject: Subject) -> None:
+def adopt_schedule(trainer: Any, subject: Subject, rate_is_chosen: bool) -> None:
     """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
     args, scheduler = trainer.args, _scheduler(trainer)
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
     if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
+        optimizer, steps = unwrapped(trainer.optimizer), trainer.state.max_steps
         if untouched:
-            run = trainer.state.max_steps, _batches_per_step(trainer, subject)
-            scheduler.lr_lambdas = schedules_for(unwrapped(trainer.optimizer), subject, *run)
+            scheduler.lr_lambdas = schedules_for(
+                optimizer, subject, steps, _batches_per_step(trainer, subject)
+            )
+        elif rate_is_chosen:
+            shares = zip(scheduler.lr_lambdas, groups_behind_a_head(optimizer, subject), strict=True)
+            scheduler.lr_lambdas = [
+                partial(rate.held_back_for_a_head, share, steps=steps) if behind else share
+                for share, behind in shares
+            ]
         _set_peaks(trainer, rise.follow(scheduler).base_lrs)
 
 

@@ -112,6 +112,13 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
             model = _add_adapter(base, copy.deepcopy(lora_config), adapter)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         raise LoraGAError(f"PEFT cannot add this adapter: {error}") from error
+    except RuntimeError as error:
+        if "can require gradients" not in str(error):
+            raise
+        raise LoraGAError(
+            "A module that trains whole, such as a head or a pooler, is quantised. Load the model with its "
+            "full name, such as bert.pooler, in llm_int8_skip_modules or modules_to_not_convert."
+        ) from error
     # PEFT freezes everything. If the user had already frozen the targets, what they left trainable
     # was a choice. Quantised weights come frozen, so there the embeddings tell instead.
     weights = [target.weight for target in find_targets(base, adapter) if is_plain(target.weight)]

@@ -102,13 +102,16 @@ def schedules_for(
     optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None
 ) -> list[Callable[[int], float]]:
     """For each group."""
-    terrain, whitened = subject.config.record.terrain, isinstance(optimizer, WhitenedAdam)
-    falls_late = whitened and not rate.has_few_labels(terrain, batches_per_step)
+    noisy = rate.has_few_labels(subject.config.record.terrain, batches_per_step)
+    falls_late = isinstance(optimizer, WhitenedAdam) and not noisy
     share = partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
-    has_head = whitened and bool(terrain and terrain.feature_steepness)
-    return [
-        partial(share, behind_a_head=has_head and kind == "factors") for kind in _kinds(optimizer, subject)
-    ]
+    return [partial(share, behind_a_head=behind) for behind in groups_behind_a_head(optimizer, subject)]
+
+
+def groups_behind_a_head(optimizer: Any, subject: Subject) -> list[bool]:
+    terrain = subject.config.record.terrain
+    has_head = bool(terrain and terrain.feature_steepness)
+    return [has_head and kind == "factors" for kind in _kinds(optimizer, subject)]
 
 
 def _kinds(optimizer: Any, subject: Subject) -> list[str]:

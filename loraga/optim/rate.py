@@ -1,6 +1,7 @@
 """The choice of learning rate, betas and schedule. docs/tuning.md has the reasons and the evidence."""
 
 import math
+from collections.abc import Callable
 from statistics import median
 
 from loraga.checkpoint.record import Terrain
@@ -47,6 +48,11 @@ def whitened_schedule(step: int, steps: int, behind_a_head: bool = False) -> flo
     """It falls later than a line does, since the whitened step slows the noisy directions by itself."""
     share = schedule(step, steps, behind_a_head)
     return share if step < _warmup(steps, behind_a_head) else math.sqrt(share)
+
+
+def held_back_for_a_head(share: Callable[[int], float], step: int, steps: int) -> float:
+    """Another schedule's share. The rate that is chosen behind a head is too high without its warm-up."""
+    return min(share(step), (step + 1) / (_warmup(steps, behind_a_head=True) + 1))
 
 
 def _warmup(steps: int, behind_a_head: bool) -> int:

@@ -5,7 +5,7 @@ import pytest
 import torch
 from peft import get_peft_model, prepare_model_for_kbit_training
 from torchao.quantization import Int8WeightOnlyConfig
-from transformers import BitsAndBytesConfig, LlamaForCausalLM, TorchAoConfig
+from transformers import BertForSequenceClassification, BitsAndBytesConfig, LlamaForCausalLM, TorchAoConfig
 
 import loraga
 from loraga.model.kinds import find_targets
@@ -178,3 +178,22 @@ def test_prepare_on_fp8_weights_keeps_the_factors_in_fp32(batches):
 
     prepared = get_peft_model(make(), loraga.prepare(make(), batches, 4, lora_config=tiny.lora()))
     oracle.assert_same_tensors(prepared, tiny.initialised(make()))
+
+
+def test_a_quantised_head_is_refused_with_a_remedy_that_works(tmp_path):
+    tiny.bert().save_pretrained(tmp_path)
+    data = [batch | {"labels": batch["input_ids"][:, 0] % 2} for batch in tiny.batches(2)]
+
+    def classifier(**options):
+        settings = BitsAndBytesConfig(load_in_4bit=True, **options)
+        return BertForSequenceClassification.from_pretrained(
+            tmp_path, quantization_config=settings, device_map="cpu"
+        )
+
+    with (
+        oracle.unchanged(base := classifier()),
+        pytest.raises(loraga.LoraGAError, match="llm_int8_skip_modules"),
+    ):
+        loraga.init(base, data, 2)
+    model = loraga.init(classifier(llm_int8_skip_modules=["classifier", "bert.pooler"]), data, 2)
+    assert model.get_base_model().classifier.modules_to_save["default"].weight.requires_grad

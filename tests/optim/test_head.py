@@ -327,6 +327,25 @@ def test_the_callback_trains_it_as_create_optimizer_does_and_resumes(tmp_path):
     oracle.assert_same_tensors(again.model, trainer.model)
 
 
+@pytest.mark.parametrize(
+    ("arguments", "shares"), [({}, [0.25, 0.5, 0.75] + [1] * 7), ({"learning_rate": 1e-3}, [1] * 10)]
+)
+def test_only_a_chosen_rate_keeps_its_warm_up_under_the_user_s_schedule(arguments, shares, tmp_path):
+    arguments = arguments | {"max_steps": 10, "lr_scheduler_type": "constant", "logging_steps": 1}
+    (trainer := trainer_on(labelled(10), tmp_path, save_steps=2, **arguments)).train()
+    rates = [entry["learning_rate"] for entry in trainer.state.log_history if "learning_rate" in entry]
+    assert [each / rates[-1] for each in rates] == pytest.approx(shares)
+    again = trainer_on(labelled(10), tmp_path / "again", **arguments)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    oracle.assert_same_tensors(again.model, trainer.model)
+
+
+def test_a_zero_head_is_refused_by_name():
+    torch.nn.init.zeros_((base := classifier()).classifier.weight)
+    with oracle.unchanged(base), pytest.raises(loraga.LoraGAError, match="head's weights are not zero"):
+        tiny.initialised(base, labelled(2), config(), **WHITENED)
+
+
 def test_a_model_from_model_init_gets_it_too(tmp_path):
     expected = trainer_on(labelled(4), tmp_path)
     trainer = hf.Trainer(
