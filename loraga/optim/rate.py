@@ -27,8 +27,9 @@ TOKENS_PER_LABEL = 4
 NOISY_STEPS = 120
 # On few tokens the init overfits, and its steps look gentler than they are.
 FEW_TOKENS = 128
-# Of the usual rate. A loss that goes mostly past the head makes its inputs look far steeper than they are.
-LEAST_BEHIND_A_HEAD = 0.25
+# Of the usual rate. No model that FEATURE_STEP was fitted on gets less. Others can look far steeper than
+# they are, as they do where the head is already trained or the loss goes mostly past it.
+LEAST_BEHIND_A_HEAD = 0.5
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
 MOST_RISE = 16

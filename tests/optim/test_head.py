@@ -131,7 +131,7 @@ def test_the_factors_rate_follows_how_far_a_step_moves_its_inputs(cls, first, ro
     assert peaks(loraga.create_optimizer(model, 120)[0])[0] == pytest.approx(0.07 * for_run / steepness)
 
 
-def test_a_loss_that_goes_mostly_past_it_leaves_the_factors_a_quarter_of_their_usual_rate():
+def test_a_loss_that_goes_mostly_past_it_leaves_the_factors_half_of_their_usual_rate():
     def loss(model, batch):
         output = model(**batch, output_hidden_states=True)
         return output.hidden_states[-1][..., 0].mean() + 1e-6 * output.loss
@@ -142,7 +142,7 @@ def test_a_loss_that_goes_mostly_past_it_leaves_the_factors_a_quarter_of_their_u
         ]
         for c in (config(task_type=None, lora_alpha=1024), config(lora_alpha=1024))
     )
-    assert peaks(behind)[0] == pytest.approx(peaks(without)[0] / 4)
+    assert peaks(behind)[0] == pytest.approx(peaks(without)[0] / 2)
 
 
 @pytest.mark.parametrize(("steps", "ours", "usual"), [(20, 6, 1), (200, 40, 10), (2000, 100, 100)])
