@@ -75,6 +75,7 @@ def resume(
         if settings.offset == "weights":
             for target in subject.targets:
                 move_into_weights(target, undo)
+        preflight.warn_of_unsaved_parameters(subject)
     return subject.given
 
 

@@ -74,8 +74,17 @@ def test_a_new_head_that_would_not_be_saved_is_named(saved_as, kept, warns, tmp_
     """PEFT's task type knows only a few heads' names."""
     tiny.built(saved_as, copy.deepcopy(T5)).save_pretrained(tmp_path)
     config = tiny.lora(task_type="SEQ_CLS", target_modules=["q", "v"], modules_to_save=kept)
-    tiny.initialised(hf.T5ForSequenceClassification.from_pretrained(tmp_path), ended_rows(labels=2), config)
-    assert any("classification_head may start random" in str(each.message) for each in recwarn) == warns
+
+    def load():
+        return hf.T5ForSequenceClassification.from_pretrained(tmp_path)
+
+    def warnings():
+        return sum("classification_head may start random" in str(each.message) for each in recwarn)
+
+    tiny.initialised(load(), ended_rows(labels=2), config).save_pretrained(tmp_path / "run")
+    assert warnings() == warns
+    loraga.resume(load(), tmp_path / "run")
+    assert warnings() == 2 * warns
 
 
 def test_the_default_config_saves_a_new_head(tmp_path):
