@@ -20,12 +20,19 @@ from loraga.maths.terms import Samples, Term, mixed
 EIGENPAIRS = 32
 # The core is summed in fp32, so it is positive only to about this.
 CORE_ROUNDING = 1e-5
+# A faint gradient's squares underflow, which is an absolute error. A GPU may flush all below 1e-38 to zero.
+UNDERFLOW, LEAST_TRACE = 1e-35, 1e-28
 
 
 class Eigenpairs(NamedTuple):
     vectors: Tensor  # [d, k]
     values: Tensor  # [k], falling
     trace: Tensor
+
+    @property
+    def is_faint(self) -> bool:
+        """So that underflow has spoiled it."""
+        return not self.trace > LEAST_TRACE
 
 
 def kept_eigenpairs(length: int) -> int:
@@ -68,6 +75,7 @@ class Covariance(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
+        core.diagonal(dim1=-2, dim2=-1).add_(UNDERFLOW)
         v, in_basis = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
         return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]
 

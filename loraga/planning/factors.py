@@ -42,7 +42,7 @@ def all_factors(targets: list[Target], estimate: Estimate, settings: Settings, t
     values = _weight_values(estimate.matrices, team) if Need.WEIGHT in recipe.needs(settings) else {}
     with progress_bar("SVD", len(ours), settings.progress and team.rank == 0) as bar:
         for sums, statistics in _statistics(ours, estimate, values):
-            if statistics.gradient.s[0] > 0:
+            if statistics.has_gradient:
                 factors = recipe.factors(matrix(sums.target, sums.index), statistics, settings)
                 found[sums.target, sums.index] = factors.with_tensors([t.cpu() for t in factors.tensors()])
             bar.update()

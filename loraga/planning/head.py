@@ -59,7 +59,7 @@ def _coordinates(sums: MatrixSums, weight: Tensor) -> list[Tensor]:
     target = sums.target
     found = dict(summaries(list(sums.sketches.values()), target.device))
     inputs, outputs = (found.get(sums.sketches[need]) for need in (Need.INPUTS, Need.OUTPUTS))
-    if inputs is None or outputs is None or not inputs.trace > 0:
+    if inputs is None or outputs is None or inputs.is_faint or outputs.is_faint:
         return [*Whitener.identity(target.d_in), torch.ones(()), torch.zeros(()), torch.zeros(())]
     whitener = Whitener.of(inputs, POWER)
     gain = share_left(inputs, whitener).clamp(min=LEAST_REST).rsqrt()

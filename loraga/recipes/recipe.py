@@ -47,6 +47,11 @@ class Statistics:
     outputs: Eigenpairs | None  # of Σ dyᵀdy
     weight_values: Tensor | None  # the weight's r largest singular values
 
+    @property
+    def has_gradient(self) -> bool:
+        is_faint = any(pairs.is_faint for pairs in (self.inputs, self.outputs) if pairs is not None)
+        return bool(self.gradient.s[0] > 0) and not is_faint
+
 
 @dataclass(frozen=True)
 class Factors:
@@ -81,7 +86,7 @@ class Recipe(ABC):
 
     @abstractmethod
     def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
-        """Called only for a gradient that is not zero, with room for `directions(rank)` on both sides."""
+        """Called only where there is a gradient, with room for `directions(rank)` on both sides."""
 
     def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
         """A last look at all of a model's starts together."""

@@ -151,6 +151,29 @@ def test_padding_and_the_loss_s_scale_do_not_matter(batches):
     assert rates[0] == pytest.approx(rates[1], rel=1e-3)
 
 
+@pytest.mark.parametrize("exponent", range(-25, -6))
+def test_a_layer_with_a_faint_gradient_gets_the_init_or_the_fallback(exponent, recwarn):
+    """Its covariances underflow, in part or whole. That must not spoil the other layers' rate."""
+
+    def initialised(gate):
+        model = seeded(lambda: nn.ModuleList([nn.Linear(48, 48), nn.Linear(48, 48)]))()
+
+        def loss(model, x):
+            first, gated = model.get_base_model()
+            return first(x).square().mean() + gate * gated(x).square().mean()
+
+        data = [torch.randn(6, 48, generator=torch.Generator().manual_seed(seed)) for seed in range(4)]
+        return tiny.initialised(model, data, tiny.lora(target_modules=["0", "1"]), loss_fn=loss, **WHITENED)
+
+    model = initialised(10.0**exponent)
+    first, gated = (layer.init for layer in loraga.report(model).layers)
+    assert first == "whitened" and gated == ("whitened" if exponent > -14 else "plain")
+    assert all(parameter.isfinite().all() for parameter in model.parameters())
+    alike = initialised(1e-6 if gated == "whitened" else 0)
+    rates = [loraga.create_optimizer(each, 10)[0].defaults["lr"] for each in (model, alike)]
+    assert rates[0] == pytest.approx(rates[1], rel=0.1)
+
+
 def test_no_square_matrix_is_kept_for_a_wide_layer():
     model = nn.Sequential(nn.Linear(2048, 2048))
     config = tiny.lora(target_modules=["0"])
