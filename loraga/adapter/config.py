@@ -1,12 +1,14 @@
 """The config that sits on an initialised model. It saves loraga's own files beside itself."""
 
 import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
 
 from loraga.adapter.whitening import Whitening
+from loraga.checkpoint import modelconfig
 from loraga.checkpoint.extras import read_extras, write_extras
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
@@ -22,6 +24,9 @@ class RecordedConfig(LoraConfig):
     whitening = Whitening()
     pending = False  # waiting for its init or its checkpoint. A split layer keeps track of that itself
     origin: str | None = None  # the adapter that it was made for
+    # The base's own transformers config, read at each save, since labels are often named after the init.
+    base_config: Any = None
+    is_of_task_model = False
 
     @classmethod
     def of(cls, config: LoraConfig, sizes: Sizes) -> Any:
@@ -38,7 +43,8 @@ class RecordedConfig(LoraConfig):
         if self.record is None:
             (folder / RECORD_FILE).unlink(missing_ok=True)
         else:
-            self.record.write(folder)
+            live = self.base_config and modelconfig.of_live_model(self.base_config, self.is_of_task_model)
+            replace(self.record, model_config=live or None).write(folder)
 
     def take_over(self, record: Record, folder: Path) -> None:
         """Carry on with the run that was saved in `folder`."""

@@ -51,6 +51,7 @@ class Record:
     recipe: str = "lora-ga"
     split: bool = True  # whether the adapter has a frozen half, and so twice the trained rank
     terrain: Terrain | None = None
+    model_config: dict[str, Any] | None = None  # at the last save; see `modelconfig`
     format_version: int = FORMAT_VERSION  # that it was read from
 
     @property
@@ -78,6 +79,7 @@ class Record:
             recipe=str(data["recipe"]),
             split=bool(data["split"]),
             terrain=data.get("terrain") and from_known_fields(Terrain, data["terrain"]),
+            model_config=dict(data.get("model_config") or {}) or None,
             format_version=data["format_version"],
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from einops import rearrange
 
+from loraga.checkpoint import modelconfig
 from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positions
 from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.tensorfile import Entry
@@ -56,6 +57,8 @@ class MergePlan:
         self._settle_ties(tied, filled_in)
         if self._structure and self.config and self.config != files.config:
             self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
+        if self.config and adapter.record and adapter.record.model_config:
+            modelconfig.carry_over(adapter.record.model_config, self.config)
 
     def _choose_naming(self) -> None:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
