@@ -8,7 +8,7 @@ import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
-from loraga.distributed.sharding import compute_device
+from loraga.distributed.sharding import compute_device, local
 from loraga.model.kinds import Linear
 from loraga.model.targets import unwrapped_name
 from loraga.model.weights import is_plain
@@ -86,5 +86,12 @@ def unsaved_new_modules(base: Any) -> list[str]:
         return []
     if type(base).__name__ in (base.config.architectures or []):
         return []
-    parts = _beside_the_backbone(base)
+    poolers = {name: part for name, part in base.named_modules() if name.endswith(".pooler")}
+    parts = _beside_the_backbone(base) | {name: part for name, part in poolers.items() if _is_untrained(part)}
     return [name for name, part in parts.items() if not isinstance(part, ModulesToSaveWrapper)]
+
+
+def _is_untrained(module: nn.Module) -> bool:
+    """A checkpoint's class does not say whether it had a pooler, but a new one's bias is zero."""
+    biases = [local(p) for name, p in module.named_parameters() if name.endswith("bias")]
+    return any(bias.numel() and not bias.is_meta and not bias.any() for bias in biases)

@@ -87,6 +87,19 @@ def test_a_new_head_that_would_not_be_saved_is_named(saved_as, kept, warns, tmp_
     assert warnings() == 2 * warns
 
 
+@pytest.mark.parametrize(
+    ("has_pooler", "kept", "warns"), [(False, None, True), (False, ["pooler"], False), (True, None, False)]
+)
+def test_a_new_pooler_that_would_not_be_saved_is_named(has_pooler, kept, warns, tmp_path, recwarn):
+    saved = tiny.bert(hf.BertForPreTraining if has_pooler else hf.BertForMaskedLM)
+    if has_pooler:
+        torch.nn.init.constant_(saved.bert.pooler.dense.bias, 0.01)  # as if trained
+    saved.save_pretrained(tmp_path)
+    config = tiny.lora(task_type="SEQ_CLS", target_modules=["query"], modules_to_save=kept)
+    tiny.initialised(hf.BertForSequenceClassification.from_pretrained(tmp_path), ended_rows(labels=2), config)
+    assert any("bert.pooler may start random" in str(each.message) for each in recwarn) == warns
+
+
 def test_the_default_config_saves_a_new_head(tmp_path):
     tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
 
