@@ -122,7 +122,8 @@ class LoraGACallback(TrainerCallback):
         ):
             raise LoraGAError(
                 f"Training resumes at step {step}, but no LoRA-GA adapter was loaded. Resume a loraga "
-                "checkpoint, with this callback in Trainer(callbacks=...) or with a model from loraga.resume."
+                "checkpoint, and give this callback to Trainer(callbacks=...) or build the model with "
+                "loraga.resume."
             )
         config = subject.config
         config.pending = False
@@ -140,11 +141,8 @@ class LoraGACallback(TrainerCallback):
                 move_into_weights(target)
 
     def _set_up_optimizer(self, trainer: Any, subject: Subject) -> None:
-        args, whitened, at_start = (
-            trainer.args,
-            not subject.config.record.split,
-            trainer.state.global_step == 0,
-        )
+        args, whitened = trainer.args, not subject.config.record.split
+        at_start = trainer_optimizer.starts_anew(trainer)
         ours = self._trainer_makes_optimizer  # one that was handed over has its own rate and betas
         rate_is_chosen = self._lr == "auto" or (
             self._lr is None and whitened and ours and trainer_optimizer.is_default(args, "learning_rate")
@@ -157,7 +155,11 @@ class LoraGACallback(TrainerCallback):
             trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen)
             if at_start:
                 trainer_optimizer.adopt_betas(trainer)
+        elif trainer_optimizer.has_whitened_step(trainer):  # from `create_optimizer`, which chose its rate
+            trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen=True)
         if not at_start:
+            if isinstance(self._lr, Real):
+                trainer_optimizer.warn_if_the_checkpoint_overrides(trainer, float(self._lr))
             return
         if rate_is_chosen:
             trainer_optimizer.adopt_rate(trainer, subject, None)

@@ -69,12 +69,26 @@ def unwrapped(optimizer: Any) -> Any:
     return unwrapped(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
+def has_whitened_step(trainer: Any) -> bool:
+    return isinstance(unwrapped(trainer.optimizer), WhitenedAdam)
+
+
+def starts_anew(trainer: Any) -> bool:
+    """Trainer resumes from a checkpoint of `save_only_model` too, with a new optimizer and schedule."""
+    return trainer.state.global_step == 0 or getattr(_scheduler(trainer), "last_epoch", None) == 0
+
+
+def warn_if_the_checkpoint_overrides(trainer: Any, lr: float) -> None:
+    if (saved := unwrapped(trainer.optimizer).param_groups[0].get("initial_lr", lr)) != lr:
+        warn(f"The run goes on at its checkpoint's rate of {saved:.2g}, and not at the callback's {lr:.2g}.")
+
+
 def warn_if_only_the_init_applies(trainer: Any) -> None:
     if trainer.is_deepspeed_enabled:
         warn(HIDDEN_FACTORS)
-    elif not isinstance(optimizer := unwrapped(trainer.optimizer), WhitenedAdam):
+    elif not has_whitened_step(trainer):
         warn(
-            f"The trainer's optimizer is {type(optimizer).__name__}, so only the whitened "
+            f"The trainer's optimizer is {type(unwrapped(trainer.optimizer)).__name__}, so only the whitened "
             "init applies. For the whole recipe leave `optim` and `optimizers` at their defaults, and give "
             "the callback to the trainer's constructor."
         )
@@ -109,7 +123,7 @@ def adopt_schedule(trainer: Any, subject: Subject, rate_is_chosen: bool) -> None
 
 
 def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
-    """At step 0. With `lr` None it is chosen."""
+    """As the optimizer starts. With `lr` None it is chosen."""
     optimizer = unwrapped(trainer.optimizer)
     groups = optimizer.param_groups
     if lr is not None:

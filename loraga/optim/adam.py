@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from loraga.distributed.sharding import compute_device, local, sharded_like, summed_over_shards, whole
-from loraga.errors import warn
+from loraga.errors import LoraGAError, warn
 from loraga.maths.halves import SIDES, Layout
 from loraga.maths.lowrank import evened
 from loraga.maths.whitening import Whitener
@@ -86,8 +86,17 @@ class WhitenedAdam(torch.optim.Optimizer):
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """torch casts all state to the Parameters' dtype, and ours has dtypes of its own."""
+        if not all("max_grad_norm" in group for group in state_dict["param_groups"]):
+            raise LoraGAError(
+                "This state is another optimizer's, and the whitened step cannot go on from it. Resume with "
+                "the optimizer that the run had: in a Trainer, without the callback if the run had none."
+            )
+        lengths = [group.get("steps") for group in self.param_groups]
         super().load_state_dict(state_dict)
+        for group, steps in zip(self.param_groups, lengths, strict=True):
+            if steps and group.get("steps"):  # the run may have been extended, as its schedule has
+                group["steps"] = steps
+        # torch has cast all state to the Parameters' dtype, and ours has dtypes of its own.
         saved_keys = (key for group in state_dict["param_groups"] for key in group["params"])
         for key, parameter in zip(saved_keys, self._parameters(), strict=True):
             for name, value in state_dict["state"].get(key, {}).items():

@@ -82,8 +82,9 @@ def test_a_classifier_s_rate_falls_in_a_line_and_resumes_on_it(tmp_path):
         trainer.train(resume_from_checkpoint=resume)
         return [entry["learning_rate"] / peaks(trainer)[0] for entry in trainer.state.log_history[:4]]
 
-    assert shares() == pytest.approx([1 / 2, 1, 2 / 3, 1 / 3])
-    assert shares(str(tmp_path / "checkpoint-2")) == pytest.approx([1 / 2, 1, 2 / 3, 1 / 3])
+    # Behind a head, the warm-up is two of the four steps.
+    assert shares() == pytest.approx([1 / 3, 2 / 3, 1, 1 / 2])
+    assert shares(str(tmp_path / "checkpoint-2")) == pytest.approx([1 / 3, 2 / 3, 1, 1 / 2])
 
 
 def test_a_run_that_is_resumed_with_more_steps_spreads_its_whitening_over_them(tmp_path):
@@ -96,8 +97,45 @@ def test_a_run_that_is_resumed_with_more_steps_spreads_its_whitening_over_them(t
 def test_a_plain_lora_s_checkpoint_is_refused(tmp_path):
     plain = get_peft_model(tiny.llama(), tiny.lora())
     Trainer(plain, TrainingArguments(tmp_path, **STEPS), train_dataset=ROWS).train()
-    with pytest.raises((loraga.LoraGAError, ValueError), match="not a run of this recipe|parameter group"):
+    with pytest.raises(loraga.LoraGAError, match="not a run of this recipe|another optimizer's"):
         make_trainer(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+def test_a_run_with_a_stock_optimizer_is_refused(tmp_path):
+    model = tiny.initialised(recipe="whitened")
+    Trainer(model, TrainingArguments(tmp_path, **STEPS), train_dataset=ROWS).train()
+    with pytest.raises(loraga.LoraGAError, match="another optimizer's"):
+        make_trainer(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+
+
+@pytest.mark.parametrize("options", [{}, {"lr": 1e-3}, {"recipe": "lora-ga", "lr": "auto"}])
+def test_a_checkpoint_without_an_optimizer_gets_the_run_s_rate_and_betas(options, tmp_path):
+    first = trained(tmp_path, options=options, save_only_model=True)
+    again = make_trainer(tmp_path / "again", options=options, save_only_model=True)
+    again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+    assert peaks(again) == peaks(first) and peaks(first)[0] != first.args.learning_rate
+    assert again.optimizer.param_groups[0]["betas"] == (0.6, 0.95)
+
+
+def test_a_new_rate_that_the_checkpoint_overrides_is_named(tmp_path, recwarn):
+    trained(tmp_path, options={"lr": 1e-3})
+    for lr, warns in ((1e-3, False), (1e-4, True)):
+        again = make_trainer(tmp_path / "again", options={"lr": lr})
+        again.train(resume_from_checkpoint=str(tmp_path / "checkpoint-2"))
+        assert peaks(again) == [1e-3]
+        assert any("checkpoint's rate of 0.001" in str(each.message) for each in recwarn) == warns
+
+
+def test_our_optimizer_without_its_schedule_gets_it_back(tmp_path):
+    def rates(with_schedule):
+        model = tiny.initialised(recipe="whitened")
+        optimizer, schedule = loraga.create_optimizer(model, 4)
+        handed = {"optimizers": (optimizer, schedule if with_schedule else None)}
+        arguments, callbacks = TrainingArguments(tmp_path, **STEPS), [loraga.LoraGACallback()]
+        (trainer := Trainer(model, arguments, train_dataset=ROWS, callbacks=callbacks, **handed)).train()
+        return [entry["learning_rate"] for entry in trainer.state.log_history[:4]]
+
+    assert rates(with_schedule=False) == pytest.approx(rates(with_schedule=True))
 
 
 def test_what_the_user_has_set_wins(tmp_path):

@@ -213,3 +213,13 @@ def test_a_model_without_our_init_or_its_whitening_is_refused(tmp_path):
     (tmp_path / "loraga.tensors").unlink()
     with pytest.raises(loraga.LoraGAError, match="no loraga.tensors"):
         loraga.create_optimizer(loraga.resume(tiny.llama(), tmp_path), 4)
+
+
+def test_a_run_that_is_extended_spreads_its_whitening_over_the_new_length(batches):
+    model = tiny.initialised(recipe="whitened")
+    short, schedule = loraga.create_optimizer(model, len(batches))
+    tiny.train_with(model, batches, short, schedule)
+    longer, _ = loraga.create_optimizer(model, 32)
+    longer.load_state_dict(short.state_dict())
+    assert [group["steps"] for group in longer.param_groups] == [32]
+    assert {state["step"] for state in longer.state.values()} == {len(batches)}
