@@ -22,6 +22,7 @@ DIGEST_FILE = "data.sha256"
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoints = path, path / "checkpoints"
+        self._is_new = False
 
     @property
     def is_finished(self) -> bool:
@@ -36,6 +37,15 @@ class RunFolder:
             with new_folder(self.path) as folder:
                 (folder / DIGEST_FILE).write_text(digest, encoding="ascii")
                 write_yaml(_resolved(job), folder / JOB_FILE)
+            self._is_new = True
+
+    def release_if_empty(self) -> None:
+        """After a failure with nothing to carry on from, so that a corrected command may have the folder."""
+        own = [self.path / JOB_FILE, self.path / DIGEST_FILE]
+        if self._is_new and {path for path in self.path.rglob("*") if path.is_file()} == set(own):
+            shutil.rmtree(self.checkpoints, ignore_errors=True)
+            for path in own:
+                path.unlink()
 
     def check_is_this_run(self, job: TrainJob, digest: str) -> None:
         if not (self.path / JOB_FILE).exists():

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from peft import get_peft_model
 from torch.utils.data import Subset
-from transformers import PrinterCallback, ProgressCallback, Trainer, TrainingArguments, set_seed
+from transformers import PrinterCallback, ProgressCallback, Trainer, set_seed
 
 from loraga.checkpoint.locations import writing
 from loraga.data.examples import all_examples
@@ -18,20 +18,13 @@ from loraga.data.store import TokenStore
 from loraga.errors import LoraGAError
 from loraga.integrations.callback import LoraGACallback
 from loraga.jobs import loading
+from loraga.jobs.arguments import training_arguments
 from loraga.jobs.config import TrainJob
 from loraga.jobs.encoding import encoded, learned, preview
 from loraga.jobs.progress import Curves, Lines
 from loraga.jobs.runfolder import RunFolder
 
 MOST_HELD_OUT_ROWS = 500
-# Ours differ from Trainer's only in these. A share counts toward the whole run.
-_ARGUMENTS = {"num_train_epochs": 1, "save_steps": 0.1, "save_total_limit": 2, "report_to": "none"}
-_EVALUATION = {
-    "eval_strategy": "steps",
-    "eval_steps": 0.2,
-    "eval_on_start": True,
-    "prediction_loss_only": True,
-}
 
 
 class Run:
@@ -51,7 +44,9 @@ class Run:
             order[:held].sort().values.tolist(),
             order[held:].sort().values.tolist(),
         )
-        self.arguments = self._arguments()
+        self.arguments = training_arguments(
+            job, self.folder.checkpoints, self.device, len(self.training), len(self.held_out)
+        )
 
     def model(self) -> Any:
         job = self.job
@@ -65,15 +60,18 @@ class Run:
 
     def trainer(self, model: Any, callbacks: list[Any]) -> Trainer:
         rows: Any = self.rows
-        trainer = Trainer(
-            model,
-            copy.copy(self.arguments),
-            data_collator=self.encoder.collate,
-            train_dataset=Subset(rows, self.training),
-            eval_dataset=Subset(rows, self.held_out) if self.held_out else None,
-            processing_class=self.encoder.tokenizer,
-            callbacks=callbacks,
-        )
+        try:
+            trainer = Trainer(
+                model,
+                copy.copy(self.arguments),
+                data_collator=self.encoder.collate,
+                train_dataset=Subset(rows, self.training),
+                eval_dataset=Subset(rows, self.held_out) if self.held_out else None,
+                processing_class=self.encoder.tokenizer,
+                callbacks=callbacks,
+            )
+        except (ValueError, RuntimeError, ImportError) as error:  # such as a logger that is not installed
+            raise LoraGAError(f"{self.job.source}: Trainer cannot start: {error}") from error
         for chatty in (PrinterCallback, ProgressCallback):
             trainer.remove_callback(chatty)
         return trainer
@@ -90,30 +88,6 @@ class Run:
         )
         lr = self.arguments.learning_rate if self.job.train.get("learning_rate") is not None else "auto"
         return LoraGACallback(lr=lr, **asdict(replace(settings, iters=iters)))
-
-    def _arguments(self) -> TrainingArguments:
-        job = self.job
-        if "output_dir" in job.train:
-            raise LoraGAError(f"{job.source}: train.output_dir is set from output. Leave it out.")
-        defaults = _ARGUMENTS | (_EVALUATION if self.held_out else {})
-        defaults |= dict.fromkeys(
-            ["per_device_train_batch_size", "per_device_eval_batch_size"], job.batch_size
-        )
-        defaults |= {
-            "use_cpu": self.device.type == "cpu",
-            "logging_steps": 0.02,
-            "remove_unused_columns": False,
-        }
-        defaults |= {"dataloader_pin_memory": self.device.type != "cpu", "ddp_find_unused_parameters": False}
-        if job.data.shuffle is False:
-            raise LoraGAError(f"{job.source}: train always shuffles. Leave data.shuffle out.")
-        try:
-            return TrainingArguments(
-                str(self.folder.checkpoints),
-                **defaults | loading.typed_like(TrainingArguments, job.train, "train."),
-            )
-        except (ValueError, TypeError, ImportError, LoraGAError) as error:
-            raise LoraGAError(f"{job.source}: {error}") from error
 
 
 def train(job: TrainJob, *, check_only: bool = False) -> None:
@@ -139,6 +113,16 @@ def fit(run: Run) -> Curves:
     with run.arguments.main_process_first(local=False):
         if run.arguments.should_save:
             folder.start(run.job, run.rows.digest)
+    try:
+        return _fit_in_folder(run, model)
+    except Exception:
+        if run.arguments.should_save:
+            folder.release_if_empty()
+        raise
+
+
+def _fit_in_folder(run: Run, model: Any) -> Curves:
+    folder = run.folder
     trainer = run.trainer(model, [run.callback(), Lines(len(run.training), len(run.held_out))])
     with writing(folder.path, "Its last whole checkpoint is kept: make room, and run the command again"):
         trainer.train(resume_from_checkpoint=folder.last_checkpoint())

@@ -98,6 +98,13 @@ def test_the_user_s_rate_wins_even_if_it_is_trainer_s_default(train, capsys):
         (["train.max_step=2"], "did you mean 'max_steps'?"),
         (["train.max_steps=two"], "train.max_steps must be a number"),
         (["train.lr_scheduler_type=wavy"], "wavy"),
+        (["train.lr_scheduler_type=cosine_with_min_lr"], "min_lr"),
+        (["train.resume_from_checkpoint=elsewhere"], "the same command carries on"),
+        (["train.gradient_accumulation_steps=0"], "gradient_accumulation_steps must be above 0"),
+        (["train.num_train_epochs=0"], "num_train_epochs must be above 0"),
+        (["held_out=0", "train.eval_strategy=epoch"], "Raise held_out"),
+        (["train.metric_for_best_model=accuracy"], "must be loss"),
+        (["train.dataloader_drop_last=true", "batch_size=100"], "no batch of the 66 rows"),
         (["held_out=1"], "held_out is 1"),
         (["lora.target_modules=[nothing]"], "PEFT cannot add"),
         (["--output", "."], "already holds something"),
@@ -107,6 +114,13 @@ def test_a_bad_setting_gets_one_line_and_no_folder(words, expected, train, capsy
     assert train(*words) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert expected in line and not Path("out").exists()
+
+
+def test_a_run_that_cannot_start_leaves_its_folder_to_the_corrected_command(train, capsys):
+    assert train("train.report_to=dvclive") == 1  # which is not installed
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "dvclive" in line
+    assert train("train.load_best_model_at_end=true") == 0
 
 
 def test_a_truncated_model_and_too_few_positions_get_one_line(train, capsys):
