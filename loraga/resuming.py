@@ -152,8 +152,10 @@ def _check_tensors(subject: Subject, tensors: dict[str, Tensor], folder: Path) -
         shapes = {key: tuple(tensor.shape) for key, tensor in needed.items()}
     if missing := [key for key in shapes if key not in tensors]:
         raise LoraGAError(f"{folder} lacks {listed(missing, 3)}. Use the LoraConfig that the run used.")
-    # PEFT also saves the base embeddings, if they are targeted or were resized.
-    shapes = {name: full_shape(p) for name, p in model.named_parameters(remove_duplicate=False)} | shapes
+    # PEFT also saves the base embeddings, if they are targeted or were resized, with all that wraps them.
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        for key in (name, f"{name}.".replace(f".{subject.adapter}.", ".")[:-1]):
+            shapes.setdefault(key, full_shape(parameter))
     for key, tensor in tensors.items():
         if shapes.get(key) != tuple(tensor.shape):
             raise LoraGAError(

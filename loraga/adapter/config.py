@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig
+from torch import nn
+from transformers import PretrainedConfig
 
 from loraga.adapter.whitening import Whitening
 from loraga.checkpoint import modelconfig
@@ -15,6 +17,7 @@ from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
 from loraga.checkpoint.record import RECORD_FILE, Record, read_json
 from loraga.checkpoint.sizes import Sizes
 from loraga.errors import LoraGAError
+from loraga.model.heads import is_task_model
 
 
 class RecordedConfig(LoraConfig):
@@ -33,6 +36,10 @@ class RecordedConfig(LoraConfig):
         ours = with_sizes(config, sizes)
         ours.__class__ = cls
         return ours
+
+    def follow(self, base_model: nn.Module) -> None:
+        if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):
+            self.base_config, self.is_of_task_model = config, is_task_model(base_model)
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)

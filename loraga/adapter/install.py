@@ -16,7 +16,6 @@ from loraga.adapter.whitening import Whitening
 from loraga.checkpoint.record import Record
 from loraga.checkpoint.sizes import Sizes
 from loraga.compat import peft_private
-from loraga.model.heads import is_task_model
 from loraga.model.hosts import DiffusersHost
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -47,8 +46,7 @@ def attach(subject: Subject, record: Record, undo: ExitStack) -> None:
         config = RecordedConfig.of(config, record.saved_sizes)
         config.pending = True
     config.record, config.origin = record, subject.adapter
-    if hasattr(base_config := getattr(subject.base_model, "config", None), "get_text_config"):
-        config.base_config, config.is_of_task_model = base_config, is_task_model(subject.base_model)
+    config.follow(subject.base_model)
     subject.host.configs[subject.adapter] = config
     if record.split:
         guard(subject.host)

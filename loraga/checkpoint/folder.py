@@ -41,6 +41,7 @@ TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 GENERATION_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, "*processor_config.json", "generation_config.json")
 KEY_PREFIX = "base_model.model."
 _FACTOR_KEY = re.compile(r"(?P<path>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
+_INSIDE_A_WRAPPER = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
 
 
 @dataclass(frozen=True)
@@ -162,7 +163,13 @@ class Checkpoint:
     def others(self) -> dict[str, Entry]:
         """What is not a factor, by its key in the base model: saved modules, biases, DoRA magnitudes."""
         keys = {key.removeprefix(KEY_PREFIX): entry for key, entry in self.entries.items()}
-        return {key: entry for key, entry in keys.items() if not _FACTOR_KEY.fullmatch(key)}
+        # For resized embeddings, PEFT also saves a saved module's inside: the same copy, and the original.
+        inside = {
+            key for key in keys if (outside := _INSIDE_A_WRAPPER.sub("", key)) != key and outside in keys
+        }
+        return {
+            key: entry for key, entry in keys.items() if not (_FACTOR_KEY.fullmatch(key) or key in inside)
+        }
 
     @property
     def base_fingerprint(self) -> dict[str, Sample]:

@@ -4,37 +4,46 @@ It is a list of settings, and not a difference of whole configs: those also diff
 for training, and by the version of transformers that wrote them.
 """
 
+from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from loraga.errors import warn
+from loraga.errors import LoraGAError, warn
 
 Json = dict[str, Any]
 
 
 def of_live_model(config: Any, is_task_model: bool) -> Json:
-    """From a transformers config. Users' labels may be numpy's, which JSON does not take."""
-    text = config.get_text_config()
-    found = _rope(vars(text))
-    if is_task_model:
-        found["id2label"] = {str(number): str(name) for number, name in config.id2label.items()}
-        found["problem_type"] = getattr(config, "problem_type", None)
-        # A decoder classifies a row by its last token that is not padding.
-        if isinstance(pad := getattr(text, "pad_token_id", None), Integral):
-            found["pad_token_id"] = int(pad)
-    return found
+    """From a transformers config. Users' numbers and labels may be numpy's, which JSON does not take."""
+    text = getattr(config, "text_config", None) or config
+    # A decoder classifies a row by its last token that is not padding.
+    names = ["vocab_size", "pad_token_id"] if is_task_model else ["vocab_size"]
+    found = {name: int(value) for name in names if isinstance(value := getattr(text, name, None), Integral)}
+    if not is_task_model:
+        return found | _rope(vars(text))
+    labels = {str(number): str(name) for number, name in (config.id2label or {}).items()}
+    return found | _rope(vars(text)) | {"id2label": labels, "problem_type": config.problem_type}
+
+
+def check_vocabulary(run: Json, base: Json, saved_heights: Iterable[int]) -> None:
+    """PEFT does not notice that a multimodal model's embeddings were resized, and leaves them out."""
+    ours, theirs = run.get("vocab_size"), _text(base).get("vocab_size")
+    if ours and theirs and ours != theirs and ours not in saved_heights:
+        raise LoraGAError(
+            f"The run had {ours} tokens and the base has {theirs}, and the adapter holds no embeddings. Save "
+            "the run with save_embedding_layers=True, or merge into the model as the run had it."
+        )
 
 
 def carry_over(run: Json, merged: Json) -> None:
     """Changes `merged`, the base's config.json, whose number of labels is already its head's."""
-    text = merged.get("text_config", merged)
-    if len(run.get("id2label", ())) == len(merged.get("id2label", range(2))):
-        merged["id2label"], merged["problem_type"] = run["id2label"], run["problem_type"]
-        merged["label2id"] = {name: int(number) for number, name in run["id2label"].items()}
+    if len(labels := run.get("id2label", {})) == len(merged.get("id2label") or range(2)):
+        merged["id2label"], merged["problem_type"] = labels, run.get("problem_type")
+        merged["label2id"] = {name: int(number) for number, name in labels.items()}
     if "pad_token_id" in run:
-        text["pad_token_id"] = run["pad_token_id"]
+        _text(merged)["pad_token_id"] = run["pad_token_id"]
     # Each version of transformers, and each server, reads these under other names.
-    for name, base_value in ({"rope_factor": 1} | _rope(text)).items():
+    for name, base_value in _rope(_text(merged)).items():
         if run.get(name, base_value) != base_value:
             warn(
                 f"The run had a {name.replace('_', ' ')} of {run[name]:g}, and the base has {base_value:g}. "
@@ -42,7 +51,17 @@ def carry_over(run: Json, merged: Json) -> None:
             )
 
 
+def _text(config: Json) -> Json:
+    return config.get("text_config") or config
+
+
 def _rope(config: Json) -> Json:
-    settings = config | (config.get("rope_parameters") or {}) | (config.get("rope_scaling") or {})
-    found = {"rope_theta": settings.get("rope_theta"), "rope_factor": settings.get("factor")}
-    return {name: float(value) for name, value in found.items() if isinstance(value, Real)}
+    """The largest over the kinds of layer. What a file leaves to transformers' defaults is left out."""
+    stated = [config[key] or {} for key in ("rope_parameters", "rope_scaling") if key in config]
+    sections = [*stated, *(part for each in stated for part in each.values() if isinstance(part, dict))]
+    found = {
+        "rope_theta": [each.get("rope_theta") for each in (config, *sections)],
+        "rope_factor": [each.get("factor") or 1 for each in sections],
+    }
+    numbers = {name: [float(v) for v in values if isinstance(v, Real)] for name, values in found.items()}
+    return {name: max(values) for name, values in numbers.items() if values}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from peft import LoraConfig, PeftModel
 from peft.tuners.lora import LoraLayer
+from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -131,6 +132,8 @@ def _create_layer(base_layer: nn.Module, adapter: str, **kwargs: Any) -> nn.Modu
         if adapter not in splits_of(target.layer):
             _initialise(target, cargo.plan)
     config.record, config.whitening, config.origin = record, cargo.plan.whitening, adapter
+    if (tuner := calling_instance(BaseTuner)) is not None:
+        config.follow(tuner.model)
     if record.split and (peft_model := calling_instance(PeftModel)) is not None:
         guard(PeftHost(peft_model))
     return layer

@@ -16,6 +16,7 @@ from loraga.errors import LoraGAError, listed, warn
 from loraga.model import refusals, weights
 from loraga.model.heads import unsaved_new_modules
 from loraga.model.subject import Subject
+from loraga.model.targets import unwrapped_name
 from loraga.model.topology import Topology, check_ranks_agree
 from loraga.recipes import RECIPES
 from loraga.settings import Settings
@@ -81,6 +82,17 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
         warn(
             f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
             "List their modules in modules_to_save, or save them yourself."
+        )
+    if drifting := [
+        unwrapped_name(name)
+        for name, module in subject.base_model.named_modules()
+        if "running_mean" in dict(module.named_buffers(recurse=False))
+        and getattr(module, "momentum", 0) != 0
+        and not any(part in name for part in ("modules_to_save.", "original_module"))
+    ]:
+        warn(
+            f"In training mode the running statistics of {listed(drifting, 3)} change, and PEFT's "
+            "save_pretrained leaves them out. List those in modules_to_save, or keep them in eval mode."
         )
     if new := unsaved_new_modules(subject.base_model):
         warn(

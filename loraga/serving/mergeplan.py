@@ -43,6 +43,9 @@ class MergePlan:
         self.config = copy.deepcopy(files.config)
         self.outputs = {key: Output(key, e.file.name, e, e) for key, e in files.entries.items()}
 
+        run = (adapter.record and adapter.record.model_config) or {}
+        heights = [entry.shape[0] for entry in self._saved.values() if len(entry.shape) == 2]
+        modelconfig.check_vocabulary(run, files.config or {}, heights)
         self._choose_naming()
         self._check_base()
         tied: list[list[str]] = self._structure.tied_groups() if self._structure else []
@@ -57,8 +60,8 @@ class MergePlan:
         self._settle_ties(tied, filled_in)
         if self._structure and self.config and self.config != files.config:
             self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
-        if self.config and adapter.record and adapter.record.model_config:
-            modelconfig.carry_over(adapter.record.model_config, self.config)
+        if self.config:
+            modelconfig.carry_over(run, self.config)
 
     def _choose_naming(self) -> None:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:

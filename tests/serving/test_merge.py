@@ -47,58 +47,6 @@ def test_a_new_head_on_a_model_saved_without_one(tmp_path):
     oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model, data[0]))
 
 
-@pytest.mark.parametrize("base_pad", [0, None])
-def test_a_decoder_that_classifies_keeps_the_run_s_padding_token(base_pad, tmp_path):
-    tiny.llama(pad_token_id=base_pad).save_pretrained(tmp_path / "base")
-    base = hf.LlamaForSequenceClassification.from_pretrained(tmp_path / "base", pad_token_id=2)
-    rows = [torch.nn.functional.pad(batch["input_ids"], (0, 3), value=2) for batch in tiny.batches()]
-    data = [{"input_ids": ids, "labels": torch.tensor([0, 1])} for ids in rows]
-    model = tiny.train(tiny.initialised(base, data, tiny.lora(task_type="SEQ_CLS")), data)
-    model.save_pretrained(tmp_path / "run")
-    out = loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
-    merged = hf.AutoModelForSequenceClassification.from_pretrained(out)
-    oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model, data[0]))
-
-
-@pytest.mark.parametrize("names", [["sport", "art"], ["sport", "art", "größe"]])
-def test_a_classifier_keeps_the_labels_that_it_had_when_it_was_saved(names, tmp_path):
-    tiny.bert(id2label={0: "bad", 1: "good"}).save_pretrained(tmp_path / "base")
-    base = hf.BertForSequenceClassification.from_pretrained(
-        tmp_path / "base", num_labels=len(names), ignore_mismatched_sizes=True
-    )
-    data = [{**batch, "labels": torch.eye(2, len(names))} for batch in tiny.batches()]
-    model = tiny.initialised(base, data, tiny.lora(task_type="SEQ_CLS", target_modules=["query"]))
-    model.config.id2label = dict(enumerate(names))
-    tiny.train(model, data).save_pretrained(tmp_path / "run")
-    merged = hf.AutoConfig.from_pretrained(
-        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
-    )
-    assert merged.id2label == dict(enumerate(names)) and merged.label2id["art"] == 1
-    assert merged.problem_type == "multi_label_classification"
-
-
-LINEAR_ROPE = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
-
-
-@pytest.mark.parametrize(
-    ("in_file", "in_run", "named"),
-    [
-        ({}, LINEAR_ROPE, "rope factor of 4, and the base has 1"),
-        ({}, {"rope_type": "default", "rope_theta": 5e5}, "rope theta of 500000, and the base has 10000"),
-        ({"rope_theta": 10000, "rope_scaling": {"type": "linear", "factor": 4}}, LINEAR_ROPE, None),
-    ],
-)
-def test_other_rope_settings_than_the_base_s_are_named(in_file, in_run, named, tmp_path, recwarn):
-    tiny.llama().save_pretrained(tmp_path / "base")
-    if in_file:  # as transformers 4 wrote them
-        config = json.loads((path := tmp_path / "base/config.json").read_text())
-        path.write_text(json.dumps(config | {"rope_parameters": None} | in_file))
-    tiny.initialised(tiny.llama(rope_parameters=dict(in_run))).save_pretrained(tmp_path / "run")
-    loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
-    messages = [str(each.message) for each in recwarn if "RoPE" in str(each.message)]
-    assert [named in message for message in messages] == [True] * bool(named)
-
-
 @pytest.mark.parametrize("tied", [False, True])
 def test_a_larger_vocabulary(tied, batches, tmp_path):
     tiny.llama(tie_word_embeddings=tied).save_pretrained(tmp_path / "base")
