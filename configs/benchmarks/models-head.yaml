@@ -11,6 +11,7 @@ arms:
   bert: {<<: *chosen, setting: &bert {model: google-bert/bert-base-uncased}}
   bert-halved: {<<: *halved, setting: *bert}
   bert-doubled: {<<: *doubled, setting: *bert}
+  bert-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}, setting: *bert}
   xlm: {<<: *chosen, setting: &xlm {model: FacebookAI/xlm-roberta-base}}
   xlm-halved: {<<: *halved, setting: *xlm}
   xlm-doubled: {<<: *doubled, setting: *xlm}
