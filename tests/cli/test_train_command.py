@@ -22,7 +22,10 @@ ROWS = [{"instruction": f"Add one to {n}.", "input": None, "output": f"It is {n 
 def train(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
-    return lambda *words: main(["train", "--model", str(model_folder), "--data", "rows.jsonl", *words])
+    quiet = (
+        "init.progress=false"  # a bar shows after two seconds, so stderr would depend on the machine's load
+    )
+    return lambda *words: main(["train", "--model", str(model_folder), "--data", "rows.jsonl", quiet, *words])
 
 
 def tensors(folder):

@@ -12,6 +12,7 @@ from accelerate.utils import DistributedType
 
 import loraga
 from loraga.cli.main import main
+from loraga.jobs import arguments as job_arguments
 from loraga.jobs import train
 from tests import oracle, tiny
 from tests.distributed.test_deepspeed import import_deepspeed, zero
@@ -45,7 +46,7 @@ def command(config, engine):
     train.loading.typed_like = lambda c, *more: typed_like(
         hf.TrainingArguments if c is arguments else c, *more
     )
-    train.TrainingArguments, train.Trainer = arguments, trainer
+    job_arguments.TrainingArguments, train.Trainer = arguments, trainer
     assert main(["train", str(config)]) == 0
     assert getattr(trainers[0], f"is_{engine.lower()}_enabled")
     trainers[0].model_wrapped.eval()
