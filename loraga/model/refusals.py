@@ -26,7 +26,7 @@ def check_config(config: Any) -> None:
     for field in (*UNSUPPORTED_VARIANTS, "megatron_config", "target_modules_to_tie"):
         if getattr(config, field, None):
             option = "ensure_weight_tying on LoRA targets" if field == "target_modules_to_tie" else field
-            raise LoraGAError(f"{option} is not supported with LoRA-GA. Take it out of the LoraConfig.")
+            raise LoraGAError(f"{option} is not supported by loraga. Take it out of the LoraConfig.")
 
 
 def check_in_memory(model: nn.Module) -> None:

@@ -164,6 +164,9 @@ class MergePlan:
         text_config = config.get("text_config", config)
         if shape[1:] == entry.shape[1:] and shape[0] == structure.vocabulary:
             text_config["vocab_size"] = entry.shape[0]
+            # The BART family's buffer, which PEFT does not save, and transformers resizes with zeros.
+            for piece in self._find("final_logits_bias"):
+                self.outputs[piece.entry.key].new_width = entry.shape[0]
         elif shape[1:] == entry.shape[1:] and shape[0] == structure.labels:
             config["id2label"] = {str(label): f"LABEL_{label}" for label in range(entry.shape[0])}
             config["label2id"] = {name: int(label) for label, name in config["id2label"].items()}
@@ -241,7 +244,7 @@ class MergePlan:
         for key, shape in structure.shapes.items():
             pieces = self._pieces.get(key, [])
             output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
-            if (new_class and not pieces) or (output and output.source.shape != shape):
+            if (new_class and not pieces) or (output and output.shape != shape):
                 raise LoraGAError(
                     f"The merged model needs {key} of shape {shape}, which neither the base "
                     "nor the adapter has. Save the base model as the run built it, and merge into that."

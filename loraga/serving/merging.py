@@ -51,9 +51,7 @@ def _write_weights(outputs: list[Output], folder: Path, single: str) -> None:
         shards[output.shard].append(output)
     for name, members in shards.items():
         with (folder / name).open("wb") as file:
-            write_header(
-                file, ((each.key, each.like.dtype, each.source.shape, each.size) for each in members)
-            )
+            write_header(file, ((each.key, each.like.dtype, each.shape, each.size) for each in members))
             for output in members:
                 file.writelines(output.chunks())
     if list(shards) != [single]:

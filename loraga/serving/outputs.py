@@ -42,14 +42,19 @@ class Output:
     like: Entry  # gives the dtype: the base's tensor, where `source` is the adapter's copy of it
     update: Update | None = None
     new_rows: NewRows | None = None
+    new_width: int | None = None  # of a single row, which is cut or filled up with zeros
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (1, self.new_width) if self.new_width else self.source.shape
 
     @property
     def is_copy(self) -> bool:
-        return self.update is None and self.new_rows is None and self.source.dtype == self.like.dtype
+        return not (self.update or self.new_rows or self.new_width) and self.source.dtype == self.like.dtype
 
     @property
     def size(self) -> int:
-        return self.source.size if self.is_copy else math.prod(self.source.shape) * item_size(self.like)
+        return self.source.size if self.is_copy else math.prod(self.shape) * item_size(self.like)
 
     def chunks(self) -> Iterator[bytes]:
         if self.is_copy:
@@ -83,6 +88,9 @@ class Output:
             done += len(rows)
 
     def _summed_rows(self) -> Iterator[np.ndarray]:
+        if self.new_width:
+            yield np.pad(self.source.read(), [(0, 0), (0, self.new_width)])[:, : self.new_width]
+            return
         if self.update is None:
             height, width = self.source.shape[0] if self.source.shape else 1, self.source.width
             step = max(1, CHUNK_BYTES // (4 * max(1, width)))

@@ -115,6 +115,27 @@ def test_added_tokens_that_train_are_resumed_and_merged(trained, tied, batches, 
         oracle.assert_close(tiny.logits(again), tiny.logits(model))
 
 
+@pytest.mark.parametrize("size", [104, 90])
+def test_bart_s_output_bias_follows_its_vocabulary(size, tmp_path):
+    sizes = {
+        "d_model": 32,
+        "encoder_layers": 1,
+        "decoder_layers": 1,
+        "encoder_ffn_dim": 32,
+        "decoder_ffn_dim": 32,
+    }
+    base = tiny.built(hf.BartForConditionalGeneration, hf.BartConfig(vocab_size=tiny.VOCABULARY, **sizes))
+    base.final_logits_bias += torch.linspace(-1, 1, tiny.VOCABULARY)
+    base.save_pretrained(tmp_path / "base")
+    base = type(base).from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(size)
+    data = [{key: ids % size for key, ids in batch.items()} for batch in tiny.batches()]
+    model = tiny.train(tiny.initialised(base, data, tiny.lora(target_modules=["v_proj"])), data)
+    model.save_pretrained(tmp_path / "run")
+    merged = type(base).from_pretrained(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out"))
+    oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model.eval(), data[0]))
+
+
 def test_a_multimodal_model_s_added_tokens_must_have_been_saved(batches, tmp_path):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.Gemma3Config(
