@@ -19,15 +19,16 @@ def of_live_model(config: Any, is_task_model: bool) -> Json:
     # A decoder classifies a row by its last token that is not padding.
     names = ["vocab_size", "pad_token_id"] if is_task_model else ["vocab_size"]
     found = {name: int(value) for name in names if isinstance(value := getattr(text, name, None), Integral)}
-    if not is_task_model:
-        return found | _rope(vars(text))
-    labels = {str(number): str(name) for number, name in (config.id2label or {}).items()}
-    return found | _rope(vars(text)) | {"id2label": labels, "problem_type": config.problem_type}
+    task = {}
+    if is_task_model:
+        labels = {str(number): str(name) for number, name in (config.id2label or {}).items()}
+        task = {"id2label": labels, "problem_type": config.problem_type}
+    return found | _rope(vars(text)) | task
 
 
 def check_vocabulary(run: Json, base: Json, saved_heights: Iterable[int]) -> None:
     """PEFT does not notice that a multimodal model's embeddings were resized, and leaves them out."""
-    ours, theirs = run.get("vocab_size"), _text(base).get("vocab_size")
+    ours, theirs = run.get("vocab_size"), text_section(base).get("vocab_size")
     if ours and theirs and ours != theirs and ours not in saved_heights:
         raise LoraGAError(
             f"The run had {ours} tokens and the base has {theirs}, and the adapter holds no embeddings. Save "
@@ -38,12 +39,12 @@ def check_vocabulary(run: Json, base: Json, saved_heights: Iterable[int]) -> Non
 def carry_over(run: Json, merged: Json) -> None:
     """Changes `merged`, the base's config.json, whose number of labels is already its head's."""
     if len(labels := run.get("id2label", {})) == len(merged.get("id2label") or range(2)):
-        merged["id2label"], merged["problem_type"] = labels, run.get("problem_type")
-        merged["label2id"] = {name: int(number) for number, name in labels.items()}
+        set_labels(merged, labels)
+        merged["problem_type"] = run.get("problem_type")
     if "pad_token_id" in run:
-        _text(merged)["pad_token_id"] = run["pad_token_id"]
+        text_section(merged)["pad_token_id"] = run["pad_token_id"]
     # Each version of transformers, and each server, reads these under other names.
-    for name, base_value in _rope(_text(merged)).items():
+    for name, base_value in _rope(text_section(merged)).items():
         if run.get(name, base_value) != base_value:
             warn(
                 f"The run had a {name.replace('_', ' ')} of {run[name]:g}, and the base has {base_value:g}. "
@@ -51,7 +52,11 @@ def carry_over(run: Json, merged: Json) -> None:
             )
 
 
-def _text(config: Json) -> Json:
+def set_labels(config: Json, labels: dict[str, str]) -> None:
+    config["id2label"], config["label2id"] = labels, {name: int(number) for number, name in labels.items()}
+
+
+def text_section(config: Json) -> Json:
     return config.get("text_config") or config
 
 

@@ -116,8 +116,7 @@ def fit(run: Run) -> Curves:
     try:
         return _fit_in_folder(run, model)
     except Exception:
-        if run.arguments.should_save:
-            folder.release_if_empty()
+        folder.release_if_empty()
         raise
 
 

@@ -161,15 +161,13 @@ class MergePlan:
         shape = structure.shapes[key]
         if shape == entry.shape:
             return
-        text_config = config.get("text_config", config)
         if shape[1:] == entry.shape[1:] and shape[0] == structure.vocabulary:
-            text_config["vocab_size"] = entry.shape[0]
+            modelconfig.text_section(config)["vocab_size"] = entry.shape[0]
             # The BART family's buffer, which PEFT does not save, and transformers resizes with zeros.
             for piece in self._find("final_logits_bias"):
                 self.outputs[piece.entry.key].new_width = entry.shape[0]
         elif shape[1:] == entry.shape[1:] and shape[0] == structure.labels:
-            config["id2label"] = {str(label): f"LABEL_{label}" for label in range(entry.shape[0])}
-            config["label2id"] = {name: int(label) for label, name in config["id2label"].items()}
+            modelconfig.set_labels(config, {str(label): f"LABEL_{label}" for label in range(entry.shape[0])})
         else:
             raise LoraGAError(f"The adapter's {key} has shape {entry.shape}, and the base's {shape}.")
 
