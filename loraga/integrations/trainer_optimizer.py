@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -13,14 +12,8 @@ from loraga.errors import LoraGAError, warn
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate, rise
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
-from loraga.optim.create import (
-    allow_rise,
-    chosen_peaks,
-    coordinates,
-    groups_behind_a_head,
-    schedules_for,
-    trained_parameters,
-)
+from loraga.optim.create import coordinates
+from loraga.optim.groups import Groups, trained_parameters
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -108,31 +101,25 @@ def adopt_schedule(trainer: Any, subject: Subject, rate_is_chosen: bool) -> None
     args, scheduler = trainer.args, _scheduler(trainer)
     untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
     if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
-        optimizer, steps = unwrapped(trainer.optimizer), trainer.state.max_steps
+        groups = _groups(trainer, subject)
         if untouched:
-            scheduler.lr_lambdas = schedules_for(
-                optimizer, subject, steps, _batches_per_step(trainer, subject)
-            )
+            scheduler.lr_lambdas = groups.schedules()
         elif rate_is_chosen:
-            shares = zip(scheduler.lr_lambdas, groups_behind_a_head(optimizer, subject), strict=True)
-            scheduler.lr_lambdas = [
-                partial(rate.held_back_for_a_head, share, steps=steps) if behind else share
-                for share, behind in shares
-            ]
+            scheduler.lr_lambdas = groups.held_back_for_a_head(scheduler.lr_lambdas)
         _set_peaks(trainer, rise.follow(scheduler).base_lrs)
 
 
 def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     """As the optimizer starts. With `lr` None it is chosen."""
     optimizer = unwrapped(trainer.optimizer)
-    groups = optimizer.param_groups
     if lr is not None:
-        _set_peaks(trainer, [lr] * len(groups))
+        _set_peaks(trainer, [lr] * len(optimizer.param_groups))
         return
-    if not isinstance(_scheduler(trainer), LambdaLR) or not all("betas" in group for group in groups):
+    is_adam = all("betas" in group for group in optimizer.param_groups)
+    if not is_adam or not isinstance(_scheduler(trainer), LambdaLR):
         warn("loraga chooses a rate only for Adam on one of Trainer's usual schedules. Set learning_rate.")
         return
-    peak = _chosen_rate(trainer, subject)
+    peak, groups = _chosen_rate(trainer, subject), _groups(trainer, subject)
     if not subject.config.record.split and not isinstance(optimizer, WhitenedAdam):
         peak *= rate.SHARE_FOR_PLAIN_ADAM
     # TRL's trainers of preferences and rewards have this weight for the distance from a reference model.
@@ -142,9 +129,13 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
             f"too high for {type(trainer).__name__}. Set learning_rate."
         )
     else:
-        allow_rise(optimizer, subject, peak)
+        groups.allow_rise(peak)
+    _set_peaks(trainer, groups.peaks(peak))
+
+
+def _groups(trainer: Any, subject: Subject) -> Groups:
     run = trainer.state.max_steps, _batches_per_step(trainer, subject)
-    _set_peaks(trainer, chosen_peaks(optimizer, subject, peak, *run))
+    return Groups(unwrapped(trainer.optimizer), subject, *run)
 
 
 def _chosen_rate(trainer: Any, subject: Subject) -> float:

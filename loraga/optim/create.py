@@ -1,10 +1,9 @@
 """`create_optimizer`: the optimizer, the rate and the schedule that suit a model's init."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +13,11 @@ from loraga.adapter.whitening import Whitening
 from loraga.errors import LoraGAError
 from loraga.maths.halves import SIDES, Side
 from loraga.maths.whitening import Whitener
-from loraga.model.heads import HeadLayer, find_head
 from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
-from loraga.optim import rate, rise
+from loraga.optim import rate, rise, stall
 from loraga.optim.adam import Coordinates, WhitenedAdam
-from loraga.recipes import RECIPES
+from loraga.optim.groups import Groups, trained_parameters, whitened_head
 
 
 def create_optimizer(
@@ -58,7 +56,7 @@ def create_optimizer(
     if not trained.factors:
         raise LoraGAError(f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter.")
     peak = rate.chosen_rate(subject, steps, batches_per_step) if lr is None else lr
-    groups = [{"params": members} for members in trained if members]
+    by_kind = [{"params": members} for members in trained if members]
     options: Any = {
         "lr": peak,
         "betas": tuple(betas or rate.chosen_betas(steps)),
@@ -66,89 +64,20 @@ def create_optimizer(
     }
     optimizer: torch.optim.Optimizer
     if subject.config.record.split:
-        optimizer = torch.optim.AdamW(groups, **options)
+        optimizer = torch.optim.AdamW(by_kind, **options)
     else:
         check_has_whitening(subject)
         optimizer = WhitenedAdam(
-            groups, coordinates=partial(coordinates, subject), steps=int(steps), **options
+            by_kind, coordinates=partial(coordinates, subject), steps=int(steps), **options
         )
+    groups = Groups(optimizer, subject, steps, batches_per_step)
     if lr is None:
-        peaks = chosen_peaks(optimizer, subject, peak, steps, batches_per_step)
-        for group, its_own in zip(optimizer.param_groups, peaks, strict=True):
+        for group, its_own in zip(optimizer.param_groups, groups.peaks(peak), strict=True):
             group["lr"] = its_own
-        allow_rise(optimizer, subject, peak)
-    shares = schedules_for(optimizer, subject, steps, batches_per_step)
-    return optimizer, rise.follow(LambdaLR(optimizer, shares))
-
-
-def chosen_peaks(
-    optimizer: Any, subject: Subject, peak: float, steps: int, batches_per_step: float | None
-) -> list[float]:
-    """For each group, where the factors' is `peak`."""
-    by_kind = {"factors": peak}
-    if isinstance(optimizer, WhitenedAdam):
-        by_kind["head"] = rate.for_head(subject, peak, steps, batches_per_step)
-    return [by_kind.get(kind, rate.for_other_parameters(peak)) for kind in _kinds(optimizer, subject)]
-
-
-def allow_rise(optimizer: Any, subject: Subject, peak: float) -> None:
-    if isinstance(optimizer, WhitenedAdam):
-        for group, kind in zip(optimizer.param_groups, _kinds(optimizer, subject), strict=True):
-            if kind == "factors":
-                rise.allow(group, rate.most_rise(subject, peak))
-
-
-def schedules_for(
-    optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None
-) -> list[Callable[[int], float]]:
-    """For each group."""
-    noisy = rate.has_few_labels(subject.config.record.terrain, batches_per_step)
-    falls_late = isinstance(optimizer, WhitenedAdam) and not noisy
-    share = partial(rate.whitened_schedule if falls_late else rate.schedule, steps=steps)
-    return [partial(share, behind_a_head=behind) for behind in groups_behind_a_head(optimizer, subject)]
-
-
-def groups_behind_a_head(optimizer: Any, subject: Subject) -> list[bool]:
-    terrain = subject.config.record.terrain
-    has_head = bool(terrain and terrain.feature_steepness)
-    return [has_head and kind == "factors" for kind in _kinds(optimizer, subject)]
-
-
-def _kinds(optimizer: Any, subject: Subject) -> list[str]:
-    """Of each group, by the fields of `Trained`. A stock optimizer's groups mix them, and count as others."""
-    factors, head, others = map(set, trained_parameters(subject))
-
-    def kind(members: list[Tensor]) -> str:
-        if not (head or others) or factors.issuperset(members):  # DeepSpeed's groups hold flat copies
-            return "factors"
-        return "head" if head.issuperset(members) else "others"
-
-    return [kind(group["params"]) for group in optimizer.param_groups]
-
-
-class Trained(NamedTuple):
-    """Each kind has a rate of its own."""
-
-    factors: list[Tensor]
-    head: list[Tensor]
-    others: list[Tensor]
-
-
-def trained_parameters(subject: Subject) -> Trained:
-    factors = {target.parameter(side) for target in subject.targets for side in SIDES}
-    head = {parameter for layer in _whitened_head(subject) for parameter in layer.base.parameters()}
-    trained = Trained([], [], [])
-    for p in subject.runner.parameters():
-        if p.requires_grad:
-            (trained.factors if p in factors else trained.head if p in head else trained.others).append(p)
-    return trained
-
-
-def _whitened_head(subject: Subject) -> list[HeadLayer]:
-    # A model from Trainer's `model_init` gets the whitened optimizer before it has a record.
-    record = getattr(subject.config, "record", None)
-    whitens = record is None or RECIPES[record.recipe].whitens_head
-    return find_head(subject.base_model, subject.adapter) if whitens else []
+        groups.allow_rise(peak)
+    schedule = rise.follow(LambdaLR(optimizer, groups.schedules()))
+    stall.watch(schedule, steps)
+    return optimizer, schedule
 
 
 def check_has_whitening(subject: Subject) -> None:
@@ -166,7 +95,7 @@ def coordinates(subject: Subject) -> dict[Tensor, Coordinates]:
         for target in subject.targets
         for side in SIDES
     }
-    for layer in _whitened_head(subject):
+    for layer in whitened_head(subject):
         found[layer.weight] = _coordinates(whitening, layer, "A") | {"gain": whitening.gain(layer)}
     return found
 
