@@ -1,9 +1,15 @@
 """A base class for a LightningModule that holds a model with a fresh LoRA adapter."""
 
-from collections.abc import Mapping
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
+from functools import wraps
+from types import SimpleNamespace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from loraga.adapter import install
@@ -13,6 +19,7 @@ from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import check_same_size
 from loraga.checkpoint.record import Record
 from loraga.distributed.team import Team
+from loraga.errors import LoraGAError
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import open_subject
 from loraga.optim.create import create_optimizer
@@ -25,35 +32,108 @@ class LoraGAMixin:
 
     loraga_options: Mapping[str, Any] = {"recipe": "whitened", "iters": 8}  # those of `init`, and `lr`
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Lightning's hooks are empty, so a module that has its own seldom calls `super()`."""
+        super().__init_subclass__(**options)
+        steps: dict[str, Callable[..., None]] = {
+            "configure_optimizers": _initialise,
+            "on_save_checkpoint": _save,
+            "on_load_checkpoint": _get_ready_to_load,
+        }
+        for name, ours in steps.items():
+            if hasattr(cls, name):
+                setattr(cls, name, _preceded_by(ours, getattr(cls, name)))
+
     def configure_optimizers(self: Any) -> dict[str, Any]:
-        options, trainer = dict(self.loraga_options), self.trainer
-        lr, steps = options.pop("lr", None), trainer.estimated_stepping_batches  # which sets up the loader
-        if not install.is_initialised(open_subject(self, None, None)):
-            with trainer.precision_plugin.train_step_context():
-                init(self, trainer.train_dataloader, loss_fn=_training_loss, **options)
+        trainer = self.trainer
+        if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
+            raise LoraGAError("The schedule needs the run's length. Give the Trainer max_steps.")
         batches = trainer.accumulate_grad_batches * trainer.world_size
+        lr = self.loraga_options.get("lr")
         optimizer, schedule = create_optimizer(self, steps, lr=lr, batches_per_step=batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
-    def on_save_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
-        config = open_subject(self, None, None).config
-        checkpoint["loraga"] = {"record": asdict(config.record), "whitening": dict(config.whitening)}
 
-    def on_load_checkpoint(self: Any, checkpoint: dict[str, Any]) -> None:
-        """Gets the adapter ready for the state dict, which Lightning loads next."""
-        subject, saved = open_subject(self, None, None), Record.of(checkpoint["loraga"]["record"])
-        with restored_on_error(self) as undo:
-            ours = preflight.new_record(subject, Settings(recipe=saved.recipe), Team())
-            check_same_size(saved.saved_sizes, ours.saved_sizes, "The checkpoint")
-            if not install.is_initialised(subject):
-                check_same_base(saved.fingerprint, ours.fingerprint, "The checkpoint")
-                install.attach(subject, saved.continued("adapter"), undo)
-            subject.config.whitening = Whitening(checkpoint["loraga"]["whitening"])
-            subject.config.pending = False
+def _preceded_by(ours: Callable[..., None], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """`ours` runs again for each class in between, so it must bear that."""
+
+    @wraps(hook)
+    def both(*args: Any, **kwargs: Any) -> Any:
+        ours(*args, **kwargs)
+        return hook(*args, **kwargs)
+
+    return both
+
+
+def _initialise(module: Any) -> None:
+    if install.is_initialised(open_subject(module, None, None)):
+        return
+    trainer = module.trainer
+    if not module.automatic_optimization or "dataloader_iter" in _step_arguments(module):
+        raise LoraGAError(
+            "This training_step steps the optimizer or reads the loader itself, so loraga cannot take its "
+            "loss. Call loraga.init on the model before fit."
+        )
+    trainer.fit_loop.setup_data()
+    # A new one of the trainer's kind, since the trainer has already begun to read its own.
+    loaders = type(trainer.fit_loop._combined_loader)(trainer.train_dataloader, "max_size_cycle")
+    options = {name: value for name, value in module.loraga_options.items() if name != "lr"}
+    with _idle_optimizer(module), trainer.precision_plugin.train_step_context():
+        init(module, _batches(module, loaders), loss_fn=_training_loss, **options)
+    for loader in loaders.flattened:
+        if getattr(loader, "persistent_workers", False):
+            iter(loader)  # all its readers share one iterator, and this rewinds it
+
+
+def _batches(module: Any, loaders: Any) -> Iterator[Any]:
+    """As `training_step` gets them, after the module's or the DataModule's hooks."""
+    trainer = module.trainer
+    for batch, *_ in loaders:
+        batch = module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
+        yield trainer.strategy.batch_to_device(batch)
+
+
+@contextmanager
+def _idle_optimizer(module: Any) -> Iterator[None]:
+    """For a `training_step` that reads the rate, to log it."""
+    strategy = module.trainer.strategy
+    before = strategy.optimizers, strategy.lr_scheduler_configs
+    strategy.optimizers = [idle := torch.optim.SGD(module.parameters(), lr=0)]
+    strategy.lr_scheduler_configs = [SimpleNamespace(scheduler=torch.optim.lr_scheduler.ConstantLR(idle))]
+    try:
+        yield
+    finally:
+        strategy.optimizers, strategy.lr_scheduler_configs = before
+
+
+def _step_arguments(module: Any) -> list[str]:
+    spec = inspect.getfullargspec(inspect.unwrap(module.training_step))
+    return spec.args[1:] + ["batch", "batch_idx"] * bool(spec.varargs)
 
 
 def _training_loss(module: Any, batch: Any) -> Tensor:
     # Lightning allows no logging yet. The init puts the module's attributes back afterwards.
     module.log = module.log_dict = lambda *_, **__: None
-    result = module.training_step(batch, 0)
+    result = module.training_step(*(batch, 0)[: len(_step_arguments(module))])
     return result["loss"] if isinstance(result, Mapping) else result
+
+
+def _save(module: Any, checkpoint: dict[str, Any]) -> None:
+    if install.is_attached(subject := open_subject(module, None, None)):
+        config = subject.config
+        checkpoint["loraga"] = {"record": asdict(config.record), "whitening": dict(config.whitening)}
+
+
+def _get_ready_to_load(module: Any, checkpoint: dict[str, Any]) -> None:
+    """For the state dict, which Lightning loads next."""
+    if "loraga" not in checkpoint:  # a plain LoRA's
+        return
+    subject, saved = open_subject(module, None, None), Record.of(checkpoint["loraga"]["record"])
+    with restored_on_error(module) as undo:
+        ours = preflight.new_record(subject, Settings(recipe=saved.recipe), Team())
+        check_same_size(saved.saved_sizes, ours.saved_sizes, "The checkpoint")
+        if not install.is_initialised(subject):
+            check_same_base(saved.fingerprint, ours.fingerprint, "The checkpoint")
+            install.attach(subject, saved.continued("adapter"), undo)
+        subject.config.whitening = Whitening(checkpoint["loraga"]["whitening"])
+        subject.config.pending = False
