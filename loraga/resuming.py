@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from loraga.adapter import install, start
@@ -17,14 +18,16 @@ from loraga.adapter.split.selfcheck import check_a_layer_computes_right
 from loraga.checkpoint import diffusers_files
 from loraga.checkpoint.extras import read_adapter
 from loraga.checkpoint.fingerprint import check_same_base
-from loraga.checkpoint.folder import KEY_PREFIX, Checkpoint, check_same_size
+from loraga.checkpoint.folder import KEY_PREFIX, PIPELINE_MODULES, Checkpoint, check_same_size
 from loraga.checkpoint.sizes import resized
+from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat.peft_private import lora_config_from
 from loraga.distributed.sharding import editing, full_shape, gathered
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.halves import SIDES, Layout
 from loraga.model import refusals
+from loraga.model.hosts import is_from
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, has_adapter, open_subject, strip_wrappers
 from loraga.planning import preflight
@@ -72,6 +75,8 @@ def resume(
             check_same_base(checkpoint.base_fingerprint, record.fingerprint, str(checkpoint.folder))
             subject.config.take_over(checkpoint.record, checkpoint.folder)
         _load(subject, tensors, checkpoint.folder, undo)
+        if is_from(subject.runner, "sentence_transformers"):
+            _load_later_modules(subject.runner, checkpoint.run_folder, undo)
         if settings.offset == "weights":
             for target in subject.targets:
                 move_into_weights(target, undo)
@@ -94,6 +99,21 @@ def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: Exit
         waiting.pending = False
     if statuses:
         check_a_layer_computes_right(subject.targets)
+
+
+def _load_later_modules(pipeline: nn.Module, folder: Path, undo: ExitStack) -> None:
+    """Such as a `Dense` after the pooling, which trains whole and is saved in a folder of its own."""
+    for path in sorted(folder.glob(f"{PIPELINE_MODULES}.safetensors")):
+        module = dict(pipeline.named_children()).get(path.parent.name.partition("_")[0], nn.Module())
+        saved = {key: entry.shape for key, entry in read_entries(path).items()}
+        if saved != {key: tensor.shape for key, tensor in module.state_dict().items()}:
+            raise LoraGAError(
+                f"The run trained {path.parent.name}, and this model has no such module there. Build it "
+                "with the modules that the run had."
+            )
+        for parameter in module.parameters():
+            start.remember(parameter, undo)
+        module.load_state_dict(load_file(path))
 
 
 def _recipe_by_tensors(checkpoint: Checkpoint) -> str:

@@ -39,6 +39,10 @@ TOKENIZER_FILES = (
 )
 TEMPLATE_FILES = ("chat_template.*", "additional_chat_templates/*")
 GENERATION_FILES = (*TOKENIZER_FILES, *TEMPLATE_FILES, "*processor_config.json", "generation_config.json")
+# sentence-transformers' pooling and later layers. Its trainer trains those that have weights, whole.
+PIPELINE_MODULES = "[0-9]_*/*"
+PIPELINE_CONFIGS = ("modules.json", "sentence_*config.json", "config_sentence_transformers.json")
+RUN_FILES = (*GENERATION_FILES, *PIPELINE_CONFIGS, PIPELINE_MODULES)
 KEY_PREFIX = "base_model.model."
 _FACTOR_KEY = re.compile(r"(?P<path>.+)\.lora_(?P<embedding>embedding_)?(?P<side>[AB])(\.weight)?")
 _INSIDE_A_WRAPPER = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
@@ -84,7 +88,7 @@ class Checkpoint:
             f"*{name}"
             for name in (CONFIG_FILE, WEIGHTS_FILE, RECORD_FILE, EXTRAS_FILE, diffusers_files.WEIGHTS_FILE)
         ]
-        root = local_folder(source, [*patterns, *GENERATION_FILES], ignored=["*checkpoint*/*"])
+        root = local_folder(source, [*patterns, *RUN_FILES], ignored=["*checkpoint*/*"])
         newest = cls._newest_step(root, adapter)
         try:
             own = cls._open(root, adapter)
@@ -243,7 +247,10 @@ def _adapter_folder(root: Path, adapter: str | None) -> Path:
     if (root / CONFIG_FILE).exists():
         found["default"] = root
     if not found:
-        raise LoraGAError(f"{root} has no {CONFIG_FILE} and no complete checkpoint-N folder.")
+        raise LoraGAError(
+            f"{root} has no {CONFIG_FILE}, no {diffusers_files.WEIGHTS_FILE} and no complete checkpoint-N "
+            "folder."
+        )
     if len(found) == 1:
         return found.popitem()[1]  # under whatever name it is to have
     if (name := adapter or "default") not in found:

@@ -1,4 +1,4 @@
-"""The files that say how to generate: tokenizer, processor, chat template and generation config.
+"""The files around the weights: tokenizer, processor, chat template, generation config and pooling.
 
 Whatever the run saved wins over the base's.
 """
@@ -9,16 +9,16 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from loraga.checkpoint.folder import GENERATION_FILES, TEMPLATE_FILES
+from loraga.checkpoint.folder import PIPELINE_MODULES, RUN_FILES, TEMPLATE_FILES
 from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE, read_json
-from loraga.serving.modelfiles import COMPANION_FILES, PIPELINE_MODULES
+from loraga.serving.modelfiles import COMPANION_FILES
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 
 
 def copy_from_run(run: Path, out: Path) -> None:
-    for path in _files(run, GENERATION_FILES):
+    for path in _files(run, RUN_FILES):
         _copy(path, run, out)
 
 
@@ -34,6 +34,8 @@ def copy_from_base_and_run(base: Path, run: Path, out: Path) -> None:
         superseded += TEMPLATE_FILES
     if "image_processor" in _read(run / "processor_config.json"):
         superseded += ("preprocessor_config.json",)
+    if (run / "modules.json").exists():
+        superseded += (PIPELINE_MODULES,)
     stale = (*superseded, CONFIG_FILE, RECORD_FILE, "*.index.json")
     for path in set(_files(base, COMPANION_FILES)) - set(_files(base, stale)):
         _copy(path, base, out)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from loraga.checkpoint.folder import GENERATION_FILES
+from loraga.checkpoint.folder import RUN_FILES
 from loraga.checkpoint.locations import local_folder
 from loraga.checkpoint.record import read_json
 from loraga.checkpoint.tensorfile import Entry, read_entries
@@ -12,9 +12,8 @@ from loraga.errors import LoraGAError
 
 MODEL_CONFIG = "config.json"
 SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # transformers', diffusers'
-PIPELINE_MODULES = "[0-9]_*/*"  # sentence-transformers' pooling and the like
 # What a model needs beside its weights: configs, tokenizer, chat template and its own code.
-COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", PIPELINE_MODULES, *GENERATION_FILES)
+COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", *RUN_FILES)
 
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LAYERS = {"c_attn", "q_attn", "c_proj", "c_fc"}

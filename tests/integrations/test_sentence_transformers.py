@@ -10,6 +10,7 @@ from sentence_transformers import (
     SentenceTransformerTrainingArguments,
 )
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 import loraga
 from benchmarks.convergence.notes import delivery_notes
@@ -63,6 +64,22 @@ def test_its_trainer_saves_and_resumes(recipe, base, tmp_path):
     SentenceTransformer(base).save(str(tmp_path / "pipeline"))
     merged = loraga.merge(tmp_path / "pipeline", run, tmp_path / "merged")
     oracle.assert_close(embedded(SentenceTransformer(str(merged))), expected)
+
+
+def test_the_run_s_pooling_and_its_trained_dense_layer_come_along(base, tmp_path):
+    modules = [Transformer(base), Pooling(64, "cls"), Dense(64, 32)]
+    SentenceTransformer(modules=modules).save(pipeline := str(tmp_path / "pipeline"))
+    (trainer := trainer_for(pipeline, tmp_path / "steps", "whitened")).train()
+    assert not torch.equal(trainer.model[2].linear.weight, modules[2].linear.weight)
+    trainer.model.save(run := str(tmp_path / "run"))
+    folders = [loraga.export(run, tmp_path / "served").path]
+    folders += [loraga.merge(each, run, f"{each}-merged") for each in (base, pipeline)]
+    models = [SentenceTransformer(str(folder)) for folder in folders]
+    for model in (*models, loraga.resume(SentenceTransformer(pipeline), run)):
+        oracle.assert_close(embedded(model), embedded(trainer.model))
+    without = SentenceTransformer(base)
+    with oracle.unchanged(without), pytest.raises(loraga.LoraGAError, match="2_Dense"):
+        loraga.resume(without, run)
 
 
 def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):
