@@ -16,6 +16,7 @@ from loraga.adapter.whitening import Whitening
 from loraga.checkpoint.record import Record
 from loraga.checkpoint.sizes import Sizes
 from loraga.compat import peft_private
+from loraga.errors import warn
 from loraga.model.hosts import DiffusersHost
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -85,9 +86,7 @@ def is_initialised(subject: Subject) -> bool:
 def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
     """`undo` collects what puts the values back. The caller's snapshot puts back the structure."""
     if subject.host.needs_unit_scaling:
-        for target in subject.targets:  # Adam's steps then move the weight as far as they would have
-            for factor in plan.starts[target.name].factors.values():
-                factor *= target.scaling
+        _fold_scaling(subject, plan)
     attach(subject, plan.record, undo)
     subject.config.whitening, subject.config.pending = plan.whitening, False
     for target in subject.targets:
@@ -97,3 +96,16 @@ def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
     if plan.record.settings["offset"] == "weights":
         for target in subject.targets:
             offset.move_into_weights(target, undo)
+
+
+def _fold_scaling(subject: Subject, plan: Plan) -> None:
+    for target in subject.targets:  # Adam's steps then move the weight as far as they would have
+        for factor in plan.starts[target.name].factors.values():
+            factor *= target.scaling
+    # A split adapter has another rank too, so it cannot be loaded under the first config unnoticed.
+    if not (plan.record.split or subject.has_default_config) and any(t.scaling != 1 for t in subject.targets):
+        warn(
+            "diffusers' files need a scaling of 1, so this adapter now has lora_alpha = r. Its weights fit "
+            "the model's peft_config, and not the LoraConfig that you made. Make that one with lora_alpha = "
+            "r and without rsLoRA, to use it as metadata or to load into."
+        )

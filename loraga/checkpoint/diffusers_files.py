@@ -49,7 +49,8 @@ def _inferred(entries: dict[str, Entry]) -> dict[str, Any]:
             "The file has no factors under PEFT's or diffusers' names. Convert it with diffusers."
         )
     rank = Counter(ranks.values()).most_common(1)[0][0]
-    others = {path: other for path, other in ranks.items() if other != rank}
+    # A pattern matches a path's end, and Flux has a `proj_out` both at the top and in its blocks.
+    others = {f"^{path}": other for path, other in ranks.items() if other != rank}
     return {
         "r": rank,
         "lora_alpha": rank,

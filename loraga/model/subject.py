@@ -1,7 +1,7 @@
 """Finding the adapter in whatever the user passed."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
@@ -29,6 +29,7 @@ class Subject:
     host: Host
     adapter: str
     targets: list[Target]
+    has_default_config: bool = False  # loraga made it, and the user has no copy
 
     @property
     def config(self) -> Any:
@@ -65,7 +66,7 @@ def open_subject(model: Any, lora_config: LoraConfig | None, adapter_name: str |
     host = find_host(strip_wrappers(model))
     if host is None:
         model = _with_adapter(model, lora_config, adapter_name or "default")
-        return open_subject(model, None, adapter_name)
+        return replace(open_subject(model, None, adapter_name), has_default_config=lora_config is None)
     if lora_config is not None:
         raise LoraGAError(
             "The model is already a PeftModel, or has an adapter, so lora_config would be ignored. Leave it "

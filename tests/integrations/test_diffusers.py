@@ -6,10 +6,12 @@ import torch
 from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from diffusers.utils import convert_state_dict_to_diffusers
 from peft import get_peft_model_state_dict
+from safetensors.torch import load_file
 
 import loraga
 from tests import oracle, tiny
 
+WEIGHTS = "pytorch_lora_weights.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
 
@@ -76,9 +78,7 @@ def test_save_lora_adapter_resume_export_and_merge(make, recipe, tmp_path):
     loraga.export(tmp_path / "run", tmp_path / "served")
     for folder in ("run", "served"):
         loaded = make()
-        loaded.load_lora_adapter(
-            tmp_path / folder, prefix=None, weight_name="pytorch_lora_weights.safetensors"
-        )
+        loaded.load_lora_adapter(tmp_path / folder, prefix=None, weight_name=WEIGHTS)
         oracle.assert_close(output(loaded), output(model))
     merged = type(model).from_pretrained(
         loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "merged")
@@ -102,7 +102,7 @@ def test_save_lora_weights_without_metadata(recipe, tmp_path):
         pipeline = diffusers.StableDiffusionPipeline(
             unet=unet(), scheduler=diffusers.DDIMScheduler(), **parts
         )
-        pipeline.load_lora_weights(tmp_path / folder, weight_name="pytorch_lora_weights.safetensors")
+        pipeline.load_lora_weights(tmp_path / folder, weight_name=WEIGHTS)
         oracle.assert_close(output(pipeline.unet), output(model))
     unet().save_pretrained(tmp_path / "base")
     merged = type(model).from_pretrained(
@@ -111,6 +111,32 @@ def test_save_lora_weights_without_metadata(recipe, tmp_path):
     oracle.assert_close(output(merged), output(model))
     with pytest.warns(loraga.LoraGAWarning, match="no loraga.json"):
         oracle.assert_close(output(loraga.resume(unet(), tmp_path / "run")), output(model))
+
+
+def test_a_file_without_metadata_whose_top_layer_has_another_rank_than_its_namesake(tmp_path):
+    def make():
+        (model := dit()).transformer_blocks[0].proj_out = torch.nn.Linear(32, 32)
+        return model
+
+    model, sizes = make(), {"rank_pattern": {"^proj_out": 2}, "alpha_pattern": {"^proj_out": 2}}
+    targets = {"target_modules": ["proj_out", "to_q"], "init_lora_weights": False}
+    model.add_adapter(tiny.lora(lora_alpha=tiny.RANK, use_rslora=False, **sizes, **targets))
+    layers = get_peft_model_state_dict(model)
+    diffusers.StableDiffusion3Pipeline.save_lora_weights(tmp_path / "run", transformer_lora_layers=layers)
+    served = load_file(loraga.export(tmp_path / "run", tmp_path / "served").path / WEIGHTS)
+    for name in ("proj_out", "transformer_blocks.0.proj_out"):
+        a, b = (served[f"transformer.{name}.lora_{side}.weight"] for side in "AB")
+        oracle.assert_close(b @ a, model.get_submodule(name).get_delta_weight("default"))
+
+
+@pytest.mark.parametrize(
+    ("config", "warns"),
+    [({}, True), ({"lora_alpha": tiny.RANK, "use_rslora": False}, False), (None, False)],
+)
+def test_it_warns_where_the_user_s_own_config_no_longer_fits(config, warns, recwarn):
+    config = None if config is None else tiny.lora(target_modules=ATTENTION, **config)
+    loraga.init(unet(), data(1), 1, lora_config=config, loss_fn=denoising_loss, recipe="whitened")
+    assert any("lora_alpha = r" in str(each.message) for each in recwarn) == warns
 
 
 def test_a_failure_changes_nothing():
