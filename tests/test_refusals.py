@@ -69,6 +69,12 @@ def test_trained_weights_are_never_overwritten(batches):
     refused(beside_olora, "changed the base weights", adapter_name="ours")
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_tied_factors_are_refused():
+    config = tiny.lora(target_modules=["embed_tokens", "lm_head"], ensure_weight_tying=True)
+    refused(tiny.llama(tie_word_embeddings=True), "ensure_weight_tying", lora_config=config)
+
+
 def test_an_initialised_model_s_config_is_not_reused():
     refused(tiny.llama(), "rank is doubled", lora_config=tiny.initialised().peft_config["default"])
 

@@ -9,6 +9,7 @@ from peft import LoraConfig
 from torch import nn
 from transformers import PretrainedConfig
 
+from loraga.adapter.split.containers import splits_of
 from loraga.adapter.whitening import Whitening
 from loraga.checkpoint import modelconfig
 from loraga.checkpoint.extras import read_extras, write_extras
@@ -16,6 +17,7 @@ from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
 from loraga.checkpoint.record import RECORD_FILE, Record, read_json
 from loraga.checkpoint.sizes import Sizes
+from loraga.compat import peft_private
 from loraga.errors import LoraGAError
 from loraga.model.heads import is_task_model
 
@@ -30,12 +32,34 @@ class RecordedConfig(LoraConfig):
     # The base's own transformers config, read at each save, since labels are often named after the init.
     base_config: Any = None
     is_of_task_model = False
+    is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
 
     @classmethod
     def of(cls, config: LoraConfig, sizes: Sizes) -> Any:
         ours = with_sizes(config, sizes)
         ours.__class__ = cls
         return ours
+
+    @property
+    def layer_replication(self) -> Any:
+        """PEFT reads this field before it touches any layer, so it tells us of a new adapter."""
+        if (addition := peft_private.addition_under_way()) is not None:
+            self.before_it_is_added(addition)
+        return self.__dict__["layer_replication"]
+
+    @layer_replication.setter
+    def layer_replication(self, value: Any) -> None:
+        self.__dict__["layer_replication"] = value
+
+    def before_it_is_added(self, addition: peft_private.Addition) -> None:
+        """A fresh adapter is no part of this run, and may be on another base. Only a split layer can start
+        it where the run started."""
+        if self.record is None or any(self.origin in splits_of(layer) for layer in addition.layers):
+            return
+        plain = copy.copy(self)  # the run may still be using this one
+        plain.record, plain.whitening, plain.origin, plain.base_config = None, Whitening(), None, None
+        plain.is_doubled = self.record.split
+        addition.configs[addition.adapter] = plain
 
     def follow(self, base_model: nn.Module) -> None:
         if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):

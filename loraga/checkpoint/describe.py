@@ -7,6 +7,7 @@ from pathlib import Path
 from loraga.checkpoint.folder import Checkpoint
 from loraga.checkpoint.record import offsets_the_base
 from loraga.errors import listed, readable_size
+from loraga.settings import LORA_GA_ONLY
 
 
 def inspect(checkpoint: str | Path) -> str:
@@ -24,6 +25,9 @@ def inspect(checkpoint: str | Path) -> str:
         "Layers": f"{len(source.pairs)}: {listed(roles, 12)}",
         "Size": f"{values:,} values, {readable_size(source.weights.stat().st_size)}",
     }
+    for label, name in (("Own rank", "rank_pattern"), ("Own alpha", "alpha_pattern")):
+        if pattern := config.get(name):
+            facts[label] = listed([f"{layers}={value:g}" for layers, value in pattern.items()], 6)
     if source.others:
         facts["Also holds"] = listed(source.others, 4)
     if record is None:
@@ -34,7 +38,8 @@ def inspect(checkpoint: str | Path) -> str:
             f"{'LoRA-GA' if record.recipe == 'lora-ga' else record.recipe}, format {record.format_version}, "
             f"r={trained['r']}, alpha={trained['lora_alpha']:g}{', rsLoRA' * trained['use_rslora']}"
         )
-        facts["Settings"] = ", ".join(f"{name}={value}" for name, value in record.settings.items())
+        unused = () if record.recipe == "lora-ga" else LORA_GA_ONLY
+        facts["Settings"] = ", ".join(f"{k}={v}" for k, v in record.settings.items() if k not in unused)
         if record.report is not None:
             facts["Init"] = record.report.summary().partition("\n")[0]
     quoted = shlex.quote(str(source.folder))

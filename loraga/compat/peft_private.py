@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import Any, NamedTuple
 
 from peft import LoraConfig, LoraModel
 from peft.tuners.lora import layer as peft_layers
@@ -27,7 +27,8 @@ def variant_name(layer: Any, adapter: str) -> str | None:
     variant = layer.lora_variant.get(adapter)
     if variant is None:
         return None
-    return "DoRA" if isinstance(variant, variants.DoraLinearVariant) else type(variant).__name__
+    is_dora = isinstance(variant, variants.DoraLinearVariant | variants._DoraConvNdVariant)
+    return "DoRA" if is_dora else type(variant).__name__
 
 
 def set_active_adapters(layer: Any, adapters: list[str]) -> None:
@@ -61,6 +62,21 @@ def config_of_update(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The config behind a call of `update_layer` or of a layer factory, from its later arguments."""
     given = (value for value in (*args, kwargs.get("config")) if isinstance(value, LoraConfig))
     return next(given, None) or calling_argument("lora_config")  # PEFT 0.18 passes single fields
+
+
+class Addition(NamedTuple):
+    model: nn.Module  # the base
+    configs: dict[str, Any]  # the model's, with the new adapter's
+    adapter: str
+    layers: list[Any]  # the LoRA layers that the model has so far
+
+
+def addition_under_way() -> Addition | None:
+    """If PEFT is about to add an adapter."""
+    if (scope := calling_scope("_prepare_model", "peft")) is None:
+        return None
+    layers = [module for module in scope["model"].modules() if isinstance(module, peft_layers.LoraLayer)]
+    return Addition(scope["model"], scope["self"].peft_config, calling_argument("adapter_name"), layers)
 
 
 def hotswap_under_way() -> tuple[Any, str] | None:

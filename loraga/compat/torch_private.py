@@ -33,6 +33,12 @@ def leaves_out_frozen_parameters() -> bool:
     return scope is not None and scope["info"].ignore_frozen_params
 
 
+def keys_being_set() -> list[str] | None:
+    """Those of the state that `set_model_state_dict` is loading, if it is and every rank has them."""
+    scope = calling_scope("_load_model_state_dict", "torch.distributed")
+    return None if scope is None or scope["info"].broadcast_from_rank0 else list(scope["state_dict"])
+
+
 def as_plain_tensors() -> Any:
     """A context in which a tensor subclass's `__torch_function__` is not called."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -125,6 +125,12 @@ def fsdp_modules(model: nn.Module) -> list[FSDPModule]:
     return [module for module in model.modules() if isinstance(module, FSDPModule)]
 
 
+def fsdp_dtypes(model: nn.Module) -> set[torch.dtype]:
+    """What FSDP2's mixed precision casts the weights to for a pass."""
+    policies = (module._get_fsdp_state()._mp_policy for module in fsdp_modules(model))
+    return {policy.param_dtype for policy in policies if policy.param_dtype}
+
+
 def reshard(model: nn.Module) -> None:
     """After a forward pass FSDP2 may leave whole copies in place, and writes to those are lost."""
     for module in fsdp_modules(model):

@@ -5,8 +5,6 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel
-from peft.tuners.lora import LoraLayer
-from peft.tuners.tuners_utils import BaseTuner
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -20,7 +18,7 @@ from loraga.adapter.split.selfcheck import check_a_layer_computes_right
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.sizes import resized, same_size
 from loraga.compat import peft_private
-from loraga.compat.caller import calling_argument, calling_instance, calling_scope
+from loraga.compat.caller import calling_instance
 from loraga.distributed.sharding import is_zero3
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
@@ -85,26 +83,21 @@ class PreparedConfig(RecordedConfig):
     def register_factory(self) -> None:
         peft_private.set_layer_factories(self, {nn.Module: _create_layer})
 
-    @property
-    def layer_replication(self) -> Any:
-        """PEFT reads this field before it touches any layer, so it is the place to refuse. On a layer
-        that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
-        if (scope := calling_scope("_prepare_model", "peft")) is not None:
-            adapted = [module for module in scope["model"].modules() if isinstance(module, LoraLayer)]
-            # A second name for its own adapter is how TRL makes a reference model. Only a split layer can
-            # start again under the same name, since it still has its factors.
-            is_own = _cargo_of(next(iter(scope["self"].peft_config.values()))) is _cargo_of(self)
-            is_twin = any(map(splits_of, adapted)) or calling_argument("adapter_name") != self.origin
-            if adapted and not (is_own and self.origin and is_twin):
-                raise LoraGAError(
-                    "A prepared config needs a model without adapters, and this one already has one. Call "
-                    "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
-                )
-        return self.__dict__["layer_replication"]
-
-    @layer_replication.setter
-    def layer_replication(self, value: Any) -> None:
-        self.__dict__["layer_replication"] = value
+    def before_it_is_added(self, addition: peft_private.Addition) -> None:
+        """On a layer that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
+        # A second name for its own adapter is how TRL makes a reference model. Only a split layer can
+        # start again under the same name, since it still has its factors.
+        is_own = _cargo_of(next(iter(addition.configs.values()))) is _cargo_of(self)
+        is_twin = any(map(splits_of, addition.layers)) or addition.adapter != self.origin
+        if addition.layers and not (is_own and self.origin and is_twin):
+            raise LoraGAError(
+                "A prepared config needs a model without adapters, and this one already has one. Call "
+                "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
+            )
+        if addition.layers:
+            super().before_it_is_added(addition)
+        else:
+            self.follow(addition.model)
 
 
 def _cargo_of(config: LoraConfig) -> _Cargo | None:
@@ -132,8 +125,6 @@ def _create_layer(base_layer: nn.Module, adapter: str, **kwargs: Any) -> nn.Modu
         if adapter not in splits_of(target.layer):
             _initialise(target, cargo.plan)
     config.record, config.whitening, config.origin = record, cargo.plan.whitening, adapter
-    if (tuner := calling_instance(BaseTuner)) is not None:
-        config.follow(tuner.model)
     if record.split and (peft_model := calling_instance(PeftModel)) is not None:
         guard(PeftHost(peft_model))
     return layer

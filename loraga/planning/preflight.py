@@ -10,7 +10,7 @@ from loraga.adapter.split.offset import rounding_warning
 from loraga.checkpoint.fingerprint import Sample
 from loraga.checkpoint.record import Record
 from loraga.checkpoint.sizes import resized, unscaled
-from loraga.distributed.sharding import is_partitioned, reshard
+from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.model import refusals, weights
@@ -32,13 +32,12 @@ def check_fresh(subject: Subject) -> None:
             f"Adapter {subject.adapter!r} is already initialised, and would be overwritten. Train it as it "
             "is, or start again from the base model with the LoraConfig that you first made."
         )
-    is_split = install.is_attached(subject) and subject.config.record.split
+    if getattr(subject.config, "is_doubled", False):
+        raise LoraGAError(
+            "This config comes from an initialised model, so its rank is doubled. Pass the LoraConfig that "
+            "you first made."
+        )
     for target in subject.targets:
-        if is_split and subject.adapter not in splits_of(target.layer):
-            raise LoraGAError(
-                "This config comes from an initialised model, so its rank is doubled. Pass the LoraConfig "
-                "that you first made."
-            )
         for adapter, split in splits_of(target.layer).items():
             if adapter != subject.adapter and split.in_weights:
                 raise LoraGAError(
@@ -55,6 +54,7 @@ def check_offset(subject: Subject, settings: Settings) -> None:
     kinds = {target.device.type for target in subject.targets}
     dtypes = {target.weight.dtype for target in subject.targets}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds - {"meta"} if torch.is_autocast_enabled(kind)}
+    dtypes |= fsdp_dtypes(subject.runner)
     if coarse := dtypes & {torch.float16, torch.bfloat16}:
         if settings.strict:
             raise LoraGAError(rounding_warning(coarse.pop()))

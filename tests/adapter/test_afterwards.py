@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 import loraga
 from tests import oracle, tiny
 from tests.adapter.test_stateful import lora_layers
+from tests.life import merged
 
 EVERY_START = pytest.mark.parametrize("options", [{}, {"offset": "weights"}, {"recipe": "whitened"}], ids=str)
 
@@ -120,6 +121,29 @@ def test_weights_mode_warns_under_autocast():
             tiny.logits(model)
         with pytest.raises(loraga.LoraGAError, match="rounds the offset"):
             tiny.initialised(offset="weights", strict=True)
+
+
+def test_weights_mode_warns_after_a_cast():
+    with pytest.warns(loraga.LoraGAWarning, match="rounds the offset weights to torch.bfloat16"):
+        tiny.logits(tiny.initialised(offset="weights").bfloat16())
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda config: config], ids=["copied", "shared"])
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_run_s_config_on_another_base_makes_a_plain_adapter(recipe, copied, batches, tmp_path):
+    run = tiny.initialised(recipe=recipe)
+    other = tiny.train(get_peft_model(tiny.llama(seed=1), copied(run.peft_config["default"])), batches)
+    other.save_pretrained(tmp_path / "run")
+    assert not list(tmp_path.glob("run/loraga*"))
+    oracle.assert_close(tiny.logits(merged(lambda: tiny.llama(seed=1), tmp_path)), tiny.logits(other))
+    assert loraga.report(run).batches_used == 4
+
+
+def test_a_second_adapter_from_a_whitened_one_s_config_is_fresh(batches):
+    model = tiny.initialised(recipe="whitened")
+    model.add_adapter("second", model.peft_config["default"])
+    loraga.init(model, batches, 2, adapter_name="second", recipe="whitened")
+    assert [loraga.report(model, name).batches_used for name in ("default", "second")] == [4, 2]
 
 
 def lines_run(work, interrupt_at=None):

@@ -152,6 +152,7 @@ def test_inspect_describes_adapters_that_loraga_did_not_make(tmp_path):
     config = {"base_model_name_or_path": "org/base", "use_rslora": True}
     named = loraga.inspect(adapter(tmp_path, factors() | {"score.weight": torch.ones(2)}, **config))
     assert all(part in named for part in ("rsLoRA", "model: org/base", "merge org/base ", "score.weight"))
+    assert "Own alpha:  q=3" in loraga.inspect(adapter(tmp_path, alpha_pattern={"q": 3}))
     offset = loraga.inspect(adapter(tmp_path, init_lora_weights="pissa_niter_4"))
     assert "--initial" in offset and "loraga merge" not in offset
 

@@ -1,9 +1,18 @@
 """The whole life of a run on each engine."""
 
+from functools import partial
+from itertools import product
+
 import pytest
 import torch
 import torch.distributed as dist
 from peft import get_peft_model
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import loraga
 from tests import oracle, tiny
@@ -89,6 +98,35 @@ def test_distributing_after_init(wrap, offset, tmp_path):
     report, _ = run_ranks(2, init_then_distribute, wrap, offset, tmp_path)
     check_start(saved(tmp_path / "start"), report, "streaming")
     check_run(tmp_path, Engine(None).steps_of(DATA))
+
+
+def through_torch_s_state_dicts():
+    ddp, results = torch.nn.parallel.DistributedDataParallel, []
+    wraps = ddp, shard, partial(torch.compile, backend="eager")
+    for wrap, offset, full in product(wraps, ["adapter", "weights"], [False, True]):
+        trained, options = tiny.train(tiny.initialised(offset=offset), DATA), StateDictOptions(full)
+        expected, other = tiny.logits(trained), wrap(tiny.initialised(data=DATA[:1], offset=offset))
+        set_model_state_dict(other, get_model_state_dict(wrap(trained), options=options), options=options)
+        results.append((tiny.logits(other), expected))
+    return results
+
+
+def test_torch_s_own_state_dict_functions_restore_lora_ga():
+    for loaded, expected in run_ranks(2, through_torch_s_state_dicts)[1]:
+        oracle.assert_close(loaded, expected)
+
+
+def weights_mode_in_mixed_precision():
+    in_bf16 = partial(shard, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    with pytest.raises(loraga.LoraGAError, match="rounds the offset"):
+        loraga.init(in_bf16(fresh()), DATA, 2, offset="weights", strict=True)
+    model = in_bf16(tiny.initialised(offset="weights"))
+    with pytest.warns(loraga.LoraGAWarning, match="rounds the offset"):
+        tiny.logits(model)
+
+
+def test_weights_mode_names_fsdp_s_rounding():
+    run_ranks(2, weights_mode_in_mixed_precision)
 
 
 def with_trainer(folder):

@@ -228,6 +228,7 @@ def test_what_belongs_to_another_recipe_is_refused(batches, tmp_path):
         loraga.init(model, batches, 4, **WHITENED)
     model.save_pretrained(tmp_path)
     assert "whitened, format 2, r=4" in loraga.inspect(tmp_path)
+    assert "gamma=" not in loraga.inspect(tmp_path)
     with pytest.raises(loraga.LoraGAError, match="recipe='whitened'"):
         tiny.initialised().load_adapter(tmp_path, "default")
 

@@ -25,7 +25,7 @@ def seeded(build):
     return lambda: tiny.built(lambda _: build(), None)
 
 
-@pytest.mark.parametrize("offset", ["adapter", "weights"])
+@pytest.mark.parametrize(("offset", "dora"), [("adapter", False), ("weights", False), ("adapter", True)])
 @pytest.mark.parametrize(
     ("conv", "shape"),
     [
@@ -35,9 +35,9 @@ def seeded(build):
         (lambda: nn.Conv3d(3, 10, 2, stride=2), (3, 3, 4, 6, 6)),
     ],
 )
-def test_convolutions(conv, shape, offset, tmp_path):
+def test_convolutions(conv, shape, offset, dora, tmp_path):
     make = seeded(lambda: nn.Sequential(conv(), nn.ReLU(inplace=True)))
-    config = tiny.lora(target_modules=["0"])
+    config = tiny.lora(target_modules=["0"], use_dora=dora)
     check_life(make, config, inputs(*shape), tmp_path, loss_fn=squared_error, offset=offset)
 
 

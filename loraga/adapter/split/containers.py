@@ -16,7 +16,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from loraga.adapter.split.mirror import mirror
-from loraga.compat.torch_private import inside_a_forward_pass
+from loraga.compat.torch_private import inside_a_forward_pass, keys_being_set
 from loraga.distributed.sharding import editing, has_master_copy, is_partitioned, is_under_fsdp, sharded_like
 from loraga.errors import LoraGAError, warn
 from loraga.maths.halves import SIDES, Halves, Layout, Side
@@ -202,6 +202,13 @@ class _SplitDict(nn.Module):
     def forget(self, name: str) -> None:
         if self.splits.pop(name, None) is not None:
             delattr(self, frozen_name(name))
+
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """torch's `set_model_state_dict` wants a key for each buffer, and a joined factor has only one."""
+        keys = keys_being_set()
+        for name, buffer in super().named_buffers(*args, **kwargs):
+            if keys is None or any(key.endswith(f".{name}") for key in keys):
+                yield name, buffer
 
     def __delitem__(self, name: str) -> None:
         self.forget(name)

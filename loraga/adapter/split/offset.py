@@ -67,6 +67,7 @@ def move_into_weights(target: Target, undo: ExitStack | None = None) -> None:
     layer = target.layer
     if undo is not None:
         undo.callback(release, layer)
+    split_of(target).status.warnings.add(rounding_warning(target.weight.dtype))  # the caller has said so
     if "merge" not in vars(layer):
         layer.register_forward_hook(_add_back, with_kwargs=True)
         # What these do to the base weight outlasts the adapter, so they must find the original.
@@ -128,7 +129,7 @@ def _add_back(layer: Any, args: Any, kwargs: Any, y: Tensor) -> Tensor:
     for adapter, split in splits_of(layer).items():
         if not split.in_weights:
             continue
-        if not torch.compiler.is_compiling() and torch.is_autocast_enabled(y.device.type):
+        if y.element_size() < 4 and not torch.compiler.is_compiling():  # autocast, FSDP or a later cast
             split.status.warn_once(rounding_warning(y.dtype))
         if names is None:
             running = adapter in layer.active_adapters and not layer.disable_adapters
