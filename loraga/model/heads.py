@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from peft.utils import ModulesToSaveWrapper
 from torch import nn
+from transformers import PreTrainedModel
 
 from loraga.distributed.sharding import compute_device, local
 from loraga.model.kinds import Linear
@@ -14,6 +15,9 @@ from loraga.model.targets import unwrapped_name
 from loraga.model.weights import is_plain
 
 HEADS = {"classification_head", "classifier", "pre_classifier", "qa_outputs", "score"}
+TASKS = "Classification|QuestionAnswering|MultipleChoice|ForCTC"
+# Their heads may be lists, or shared with the backbone, so the default config leaves them out.
+OTHER_TASKS = "Segmentation|Detection|DepthEstimation|XVector"
 
 
 class HeadLayer(Linear):
@@ -54,16 +58,19 @@ def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
 
 
 def is_task_model(base: nn.Module) -> bool:
-    return bool(re.search("Classification|QuestionAnswering|MultipleChoice", type(base).__name__))
+    return bool(re.search(TASKS, type(base).__name__))
 
 
 def _beside_the_backbone(base: nn.Module) -> dict[str, nn.Module]:
-    """A few models, such as T5's for question answering, do not say which part their backbone is."""
-    backbone = getattr(base, "base_model", base)
+    parts = {name: child for name, child in base.named_children() if any(True for _ in child.parameters())}
+    backbone = [getattr(base, "base_model", base)]
+    if base in backbone:  # a few models, such as Whisper's classifier, do not say which part it is
+        backbone = [part for part in parts.values() if isinstance(part, PreTrainedModel)]
+    shared = {parameter for part in backbone for parameter in part.parameters()}
     return {
-        name: child
-        for name, child in base.named_children()
-        if (name in HEADS or backbone not in (base, child)) and any(True for _ in child.parameters())
+        name: part
+        for name, part in parts.items()
+        if name in HEADS or (shared and not shared.issuperset(part.parameters()))
     }
 
 
@@ -81,8 +88,8 @@ def modules_to_save(base: nn.Module) -> list[str] | None:
 
 def unsaved_new_modules(base: Any) -> list[str]:
     """Those of a task model that was loaded from another kind of model's checkpoint."""
-    config = getattr(base, "config", None)
-    if not is_task_model(base) or not getattr(config, "name_or_path", None):
+    config, has_head = getattr(base, "config", None), re.search(f"{TASKS}|{OTHER_TASKS}", type(base).__name__)
+    if not has_head or not getattr(config, "name_or_path", None):
         return []
     if type(base).__name__ in (base.config.architectures or []):
         return []

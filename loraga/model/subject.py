@@ -103,7 +103,7 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = LoraConfig(**PAPER_LORA, modules_to_save=heads.modules_to_save(base))
+        lora_config = _default_config(base)
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]
@@ -129,6 +129,15 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
         for parameter in trainable:
             parameter.requires_grad = id(parameter) not in originals
     return model
+
+
+def _default_config(base: nn.Module) -> LoraConfig:
+    config = LoraConfig(**PAPER_LORA, modules_to_save=heads.modules_to_save(base))
+    # "all-linear" would list a CTC head too, and PEFT would then look for embeddings to save, and fail.
+    if "lm_head" in (config.modules_to_save or []):
+        linear = {name for name, module in base.named_modules() if isinstance(module, nn.Linear)}
+        config.target_modules = linear - {"lm_head"}
+    return config
 
 
 def _add_adapter(base: Any, config: LoraConfig, adapter: str) -> Any:

@@ -100,6 +100,35 @@ def test_a_new_pooler_that_would_not_be_saved_is_named(has_pooler, kept, warns, 
     assert any("bert.pooler may start random" in str(each.message) for each in recwarn) == warns
 
 
+def whisper_classifier():
+    sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 8, "vocab_size": 8, "pad_token_id": 0}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    batch = {"input_features": torch.randn(4, 8, 16), "labels": torch.arange(4) % 2}
+    return hf.WhisperModel(hf.WhisperConfig(**sizes)), hf.WhisperForAudioClassification, "projector", batch
+
+
+def speech_recogniser():
+    convolutions = {"conv_dim": [32], "conv_stride": [4], "conv_kernel": [8], "num_conv_pos_embeddings": 8}
+    config = hf.Wav2Vec2Config(**tiny.SIZES, **convolutions, mask_time_prob=0, layerdrop=0)
+    batch = {"input_values": torch.randn(4, 64), "labels": torch.randint(1, 9, (4, 3))}
+    return hf.Wav2Vec2Model(config), hf.Wav2Vec2ForCTC, "lm_head", batch
+
+
+@pytest.mark.parametrize("case", [whisper_classifier, speech_recogniser])
+def test_a_speech_model_s_new_layers_are_saved_or_named(case, tmp_path):
+    torch.manual_seed(0)
+    backbone, cls, new, batch = case()
+    backbone.save_pretrained(base := tmp_path / "base")
+    with pytest.warns(loraga.LoraGAWarning, match=f"{new}.* may start random"):
+        tiny.initialised(cls.from_pretrained(base), [batch], tiny.lora(target_modules=["q_proj"]))
+    model = tiny.train(loraga.init(cls.from_pretrained(base), [batch], 1), [batch], rate=1e-4)
+    model.save_pretrained(run := tmp_path / "run")
+    merged = cls.from_pretrained(loraga.merge(base, run, tmp_path / "merged"))
+    for loaded in (oracle.stock_load(cls.from_pretrained(base), run), merged):
+        oracle.assert_close(tiny.logits(loaded, batch), tiny.logits(model, batch))
+
+
 def test_the_default_config_saves_a_new_head(tmp_path):
     tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
 
