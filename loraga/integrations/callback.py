@@ -10,6 +10,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
@@ -31,7 +32,7 @@ from loraga.optim.create import check_has_whitening
 from loraga.planning import preflight
 from loraga.recipes import RECIPES
 from loraga.settings import Settings
-from loraga.statistics.batches import IGNORED_LABEL, LossFn, TokenMean
+from loraga.statistics.batches import LossFn, TokenMean, supervised_tokens
 
 # What TRL's `compute_loss` accumulates for the logs.
 _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
@@ -141,32 +142,33 @@ class LoraGACallback(TrainerCallback):
                 move_into_weights(target)
 
     def _set_up_optimizer(self, trainer: Any, subject: Subject) -> None:
-        args, whitened = trainer.args, not subject.config.record.split
-        at_start = trainer_optimizer.starts_anew(trainer)
-        ours = self._trainer_makes_optimizer  # one that was handed over has its own rate and betas
+        whitened, at_start = not subject.config.record.split, trainer_optimizer.starts_anew(trainer)
+        # An optimizer that was handed over has its own rate and betas.
+        follows_recipe = self._trainer_makes_optimizer and (whitened or self._lr == "auto")
         rate_is_chosen = self._lr == "auto" or (
-            self._lr is None and whitened and ours and trainer_optimizer.is_default(args, "learning_rate")
+            self._lr is None and follows_recipe and trainer_optimizer.has_default_rate(trainer)
         )
         if whitened and at_start:
             check_has_whitening(subject)
             trainer_optimizer.warn_if_only_the_init_applies(trainer)
         trainer_optimizer.begin_run(trainer)
-        if ours and (whitened or self._lr == "auto"):
-            trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen)
-            if at_start:
-                trainer_optimizer.adopt_betas(trainer)
-        elif trainer_optimizer.has_whitened_step(trainer):  # from `create_optimizer`, which chose its rate
-            trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen=True)
-        if not at_start:
-            if isinstance(self._lr, Real):
-                trainer_optimizer.warn_if_the_checkpoint_overrides(trainer, float(self._lr))
-            return
-        if rate_is_chosen:
+        # Otherwise a whitened step is from `create_optimizer`, which chose its rate.
+        if follows_recipe or trainer_optimizer.has_whitened_step(trainer):
+            trainer_optimizer.adopt_schedule(trainer, subject, rate_is_chosen or not follows_recipe)
+        if follows_recipe and at_start:
+            trainer_optimizer.adopt_betas(trainer)
+        if at_start:
+            self._set_rate(trainer, subject, rate_is_chosen)
+        elif isinstance(self._lr, Real):
+            trainer_optimizer.warn_if_the_checkpoint_overrides(trainer, float(self._lr))
+
+    def _set_rate(self, trainer: Any, subject: Subject, is_chosen: bool) -> None:
+        if is_chosen:
             trainer_optimizer.adopt_rate(trainer, subject, None)
             return
         if self._lr is not None:
             trainer_optimizer.adopt_rate(trainer, subject, float(self._lr))
-        if not whitened:
+        if subject.config.record.split:
             trainer_optimizer.warn_of_far_rate(trainer, subject)
 
     def _open(self, model: Any) -> Subject:
@@ -197,11 +199,13 @@ def _loader(trainer: Any) -> Any:
 
 
 def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:
-    batch, count = trainer._prepare_inputs(batch), {}
-    if trainer.compute_loss_func is not None and "labels" in batch:  # such a function divides by it
-        count["num_items_in_batch"] = (batch["labels"] != IGNORED_LABEL).sum()
+    batch, count = trainer._prepare_inputs(batch), None
+    # Where Trainer counts them, a loss may divide by it.
+    is_counted = trainer.compute_loss_func is not None or trainer.model_accepts_loss_kwargs
+    if is_counted and "labels" in batch and (tokens := supervised_tokens(model, batch)) is not None:
+        count = torch.tensor(tokens, device=batch["labels"].device)
     with trainer.compute_loss_context_manager():
-        return trainer.compute_loss(model, batch, **count)
+        return trainer.compute_loss(model, batch, num_items_in_batch=count)
 
 
 @contextmanager
@@ -210,8 +214,10 @@ def _outside_training(trainer: Any) -> Iterator[None]:
     before, tokens_seen = dict(vars(trainer)), trainer.state.num_input_tokens_seen
     before |= {name: copy.deepcopy(before[name]) for name in _TRAINER_TALLIES if name in before}
     trainer.current_gradient_accumulation_steps = 1
+    trainer.log = lambda *_, **__: None
     try:
         yield
     finally:
+        del trainer.log
         vars(trainer).update(before)
         trainer.state.num_input_tokens_seen = tokens_seen

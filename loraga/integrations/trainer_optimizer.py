@@ -1,11 +1,15 @@
 """The optimizer's half of a recipe, inside a Trainer. Whatever the user has set there wins."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from itertools import product
 from statistics import median
 from typing import Any
 
+from torch import Tensor
+from torch.optim import AdamW
 from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.errors import LoraGAError, warn
@@ -30,6 +34,9 @@ def offer_optimizer(trainer: Any, adapter: str) -> None:
     args = trainer.args
     chosen = trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim not in _PLAIN_ADAMW
     if chosen or trainer.is_deepspeed_enabled:
+        return
+    cls, its_options = trainer.get_optimizer_cls_and_kwargs(args, trainer.model)
+    if cls is not AdamW or its_options.get("lr") != args.learning_rate:  # a subclass has its own
         return
     options = {
         "lr": args.learning_rate,
@@ -71,6 +78,16 @@ def starts_anew(trainer: Any) -> bool:
     return trainer.state.global_step == 0 or getattr(_scheduler(trainer), "last_epoch", None) == 0
 
 
+def has_default_rate(trainer: Any) -> bool:
+    """A subclass may have built the optimizer with rates of its own."""
+    optimizer, default = unwrapped(trainer.optimizer), trainer.args.learning_rate
+    rates = [getattr(optimizer, "defaults", {}).get("lr") or default]
+    if starts_anew(trainer) and not isinstance(optimizer, _AdamForTrainer):  # or else we may have set them
+        rates += [group.get("initial_lr", default) for group in optimizer.param_groups]
+    as_configured = all(math.isclose(each, default, rel_tol=1e-6) for each in rates)
+    return as_configured and is_default(trainer.args, "learning_rate")
+
+
 def warn_if_the_checkpoint_overrides(trainer: Any, lr: float) -> None:
     if (saved := unwrapped(trainer.optimizer).param_groups[0].get("initial_lr", lr)) != lr:
         warn(f"The run goes on at its checkpoint's rate of {saved:.2g}, and not at the callback's {lr:.2g}.")
@@ -98,15 +115,22 @@ def begin_run(trainer: Any) -> None:
 
 def adopt_schedule(trainer: Any, subject: Subject, rate_is_chosen: bool) -> None:
     """A schedule's function is not saved in a checkpoint, so a resumed run needs this too."""
-    args, scheduler = trainer.args, _scheduler(trainer)
-    untouched = is_default(args, "lr_scheduler_type") and not args.get_warmup_steps(trainer.state.max_steps)
+    scheduler = _scheduler(trainer)
     if trainer._created_lr_scheduler and isinstance(scheduler, LambdaLR):
         groups = _groups(trainer, subject)
-        if untouched:
+        if _has_default_schedule(trainer, scheduler):
             scheduler.lr_lambdas = groups.schedules()
         elif rate_is_chosen:
             scheduler.lr_lambdas = groups.held_back_for_a_head(scheduler.lr_lambdas)
         _set_peaks(trainer, rise.follow(scheduler).base_lrs)
+
+
+def _has_default_schedule(trainer: Any, scheduler: LambdaLR) -> bool:
+    """A line down from the peak. The arguments alone do not tell, since a subclass may make its own."""
+    steps = trainer.state.max_steps
+    probes = product(scheduler.lr_lambdas, (0, steps // 4, steps - 1))
+    is_line = all(math.isclose(share(step), 1 - step / steps) for share, step in probes)
+    return is_line and is_default(trainer.args, "lr_scheduler_type")
 
 
 def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
@@ -114,6 +138,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     optimizer = unwrapped(trainer.optimizer)
     if lr is not None:
         _set_peaks(trainer, [lr] * len(optimizer.param_groups))
+        _warn_if_the_floor_moves(trainer, lr)
         return
     is_adam = all("betas" in group for group in optimizer.param_groups)
     if not is_adam or not isinstance(_scheduler(trainer), LambdaLR):
@@ -131,6 +156,19 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     else:
         groups.allow_rise(peak)
     _set_peaks(trainer, groups.peaks(peak))
+    _warn_if_the_floor_moves(trainer, peak)
+
+
+def _warn_if_the_floor_moves(trainer: Any, peak: float) -> None:
+    """Trainer has already turned it into a share of `learning_rate`."""
+    options, configured = trainer.args.lr_scheduler_kwargs or {}, trainer.args.learning_rate
+    for name in ("min_lr", "lr_end"):
+        if options.get(name) and peak != configured and isinstance(_scheduler(trainer), LambdaLR):
+            warn(
+                f"The schedule's {name} counts as a share of learning_rate, and the peak is now {peak:.2g}, "
+                f"so it ends at {options[name] / configured * peak:.2g} and not {options[name]:.2g}. Give "
+                "the rate as learning_rate, or the floor as min_lr_rate."
+            )
 
 
 def _groups(trainer: Any, subject: Subject) -> Groups:
@@ -148,9 +186,10 @@ def _batches_per_step(trainer: Any, subject: Subject) -> int:
 
 
 def adopt_betas(trainer: Any) -> None:
-    if is_default(trainer.args, "adam_beta1", "adam_beta2"):
+    args = trainer.args
+    if is_default(args, "adam_beta1", "adam_beta2"):
         for group in unwrapped(trainer.optimizer).param_groups:
-            if "betas" in group:
+            if tuple(group.get("betas", ())) == (args.adam_beta1, args.adam_beta2):
                 group["betas"] = rate.chosen_betas(trainer.state.max_steps)
 
 
@@ -164,9 +203,11 @@ def _set_peaks(trainer: Any, peaks: list[Any]) -> None:
     if isinstance(scheduler, LambdaLR):
         shares = [share(scheduler.last_epoch) for share in scheduler.lr_lambdas]
     for group, peak, share in zip(groups, peaks, shares, strict=True):
-        group["initial_lr"], group["lr"] = peak, peak * share
+        group["initial_lr"] = peak
+        # torchao's optimizers keep their rate in a tensor.
+        group["lr"] = group["lr"].fill_(peak * share) if isinstance(group["lr"], Tensor) else peak * share
     if hasattr(scheduler, "base_lrs"):
-        scheduler.base_lrs, scheduler._last_lr = list(peaks), [group["lr"] for group in groups]
+        scheduler.base_lrs, scheduler._last_lr = list(peaks), [float(group["lr"]) for group in groups]
 
 
 def warn_of_far_rate(trainer: Any, subject: Subject) -> None:

@@ -68,7 +68,7 @@ def test_a_model_from_model_init_gets_it_too(tmp_path):
 
 def test_a_stock_optimizer_does_not_get_the_whitened_head_s_rate(tmp_path):
     trainer = trainer_on(labelled(4), tmp_path)
-    trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {}
+    trainer.optimizer_cls_and_kwargs = torch.optim.Adam, {"lr": trainer.args.learning_rate}
     with pytest.warns(loraga.LoraGAWarning, match="only the whitened init applies"):
         trainer.train()
-    assert max(peaks(trainer.optimizer)) <= 3e-4
+    assert trainer.args.learning_rate < max(peaks(trainer.optimizer)) <= 3e-4
