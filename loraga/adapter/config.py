@@ -54,7 +54,10 @@ class RecordedConfig(LoraConfig):
     def before_it_is_added(self, addition: peft_private.Addition) -> None:
         """A fresh adapter is no part of this run, and may be on another base. Only a split layer can start
         it where the run started."""
-        if self.record is None or any(self.origin in splits_of(layer) for layer in addition.layers):
+        if self.record is None:
+            return
+        is_here = getattr(addition.configs.get(self.origin or ""), "record", None) == self.record
+        if is_here and any(self.origin in splits_of(layer) for layer in addition.layers):
             return
         plain = copy.copy(self)  # the run may still be using this one
         plain.record, plain.whitening, plain.origin, plain.base_config = None, Whitening(), None, None

@@ -50,7 +50,11 @@ def _inferred(entries: dict[str, Entry]) -> dict[str, Any]:
         )
     rank = Counter(ranks.values()).most_common(1)[0][0]
     # A pattern matches a path's end, and Flux has a `proj_out` both at the top and in its blocks.
-    others = {f"^{path}": other for path, other in ranks.items() if other != rank}
+    others = {
+        "^" * any(longer.endswith(f".{path}") for longer in ranks) + path: other
+        for path, other in ranks.items()
+        if other != rank
+    }
     return {
         "r": rank,
         "lora_alpha": rank,

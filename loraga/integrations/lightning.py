@@ -41,13 +41,23 @@ class LoraGAMixin:
             "on_load_checkpoint": _get_ready_to_load,
         }
         for name, ours in steps.items():
-            if hasattr(cls, name):
-                setattr(cls, name, _preceded_by(ours, getattr(cls, name)))
+            owner = next(each for each in cls.__mro__ if name in vars(each))
+            if owner is cls or not issubclass(owner, LoraGAMixin):
+                setattr(cls, name, _preceded_by(ours, vars(owner)[name]))
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        _save(self, checkpoint)
+        super().on_save_checkpoint(checkpoint)  # type: ignore[misc]
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        _get_ready_to_load(self, checkpoint)
+        super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
 
     def configure_optimizers(self: Any) -> dict[str, Any]:
         trainer = self.trainer
         if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
             raise LoraGAError("The schedule needs the run's length. Give the Trainer max_steps.")
+        _initialise(self)
         batches = trainer.accumulate_grad_batches * trainer.world_size
         lr = self.loraga_options.get("lr")
         optimizer, schedule = create_optimizer(self, steps, lr=lr, batches_per_step=batches)
@@ -55,7 +65,7 @@ class LoraGAMixin:
 
 
 def _preceded_by(ours: Callable[..., None], hook: Callable[..., Any]) -> Callable[..., Any]:
-    """`ours` runs again for each class in between, so it must bear that."""
+    """`ours` runs again if the hook does call `super()`, so it must bear that."""
 
     @wraps(hook)
     def both(*args: Any, **kwargs: Any) -> Any:

@@ -82,7 +82,7 @@ def has_default_rate(trainer: Any) -> bool:
     """A subclass may have built the optimizer with rates of its own."""
     optimizer, default = unwrapped(trainer.optimizer), trainer.args.learning_rate
     rates = [getattr(optimizer, "defaults", {}).get("lr") or default]
-    if starts_anew(trainer) and not isinstance(optimizer, _AdamForTrainer):  # or else we may have set them
+    if starts_anew(trainer) and not hasattr(optimizer, "loraga_chose"):  # or else we may have set them
         rates += [group.get("initial_lr", default) for group in optimizer.param_groups]
     as_configured = all(math.isclose(each, default, rel_tol=1e-6) for each in rates)
     return as_configured and is_default(trainer.args, "learning_rate")
@@ -156,6 +156,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     else:
         groups.allow_rise(peak)
     _set_peaks(trainer, groups.peaks(peak))
+    optimizer.loraga_chose = peak  # for a second `train()`
     _warn_if_the_floor_moves(trainer, peak)
 
 

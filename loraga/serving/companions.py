@@ -9,7 +9,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from loraga.checkpoint.folder import PIPELINE_MODULES, RUN_FILES, TEMPLATE_FILES
+from loraga.checkpoint.folder import GENERATION_FILES, PIPELINE_MODULES, RUN_FILES, TEMPLATE_FILES
 from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE, read_json
 from loraga.serving.modelfiles import COMPANION_FILES
 
@@ -18,7 +18,7 @@ GENERATION_CONFIG = "generation_config.json"
 
 
 def copy_from_run(run: Path, out: Path) -> None:
-    for path in _files(run, RUN_FILES):
+    for path in _files(run, RUN_FILES if _is_pipeline(run) else GENERATION_FILES):
         _copy(path, run, out)
 
 
@@ -34,12 +34,16 @@ def copy_from_base_and_run(base: Path, run: Path, out: Path) -> None:
         superseded += TEMPLATE_FILES
     if "image_processor" in _read(run / "processor_config.json"):
         superseded += ("preprocessor_config.json",)
-    if (run / "modules.json").exists():
+    if _is_pipeline(run):
         superseded += (PIPELINE_MODULES,)
     stale = (*superseded, CONFIG_FILE, RECORD_FILE, "*.index.json")
     for path in set(_files(base, COMPANION_FILES)) - set(_files(base, stale)):
         _copy(path, base, out)
     copy_from_run(run, out)
+
+
+def _is_pipeline(folder: Path) -> bool:
+    return (folder / "modules.json").exists()
 
 
 def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:

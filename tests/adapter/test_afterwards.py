@@ -126,6 +126,9 @@ def test_weights_mode_warns_under_autocast():
 def test_weights_mode_warns_after_a_cast():
     with pytest.warns(loraga.LoraGAWarning, match="rounds the offset weights to torch.bfloat16"):
         tiny.logits(tiny.initialised(offset="weights").bfloat16())
+    config = loraga.prepare(tiny.llama(), tiny.batches(), 4, offset="weights")
+    with pytest.warns(loraga.LoraGAWarning, match="rounds the offset weights to torch.bfloat16"):
+        tiny.logits(get_peft_model(tiny.llama().bfloat16(), config))
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda config: config], ids=["copied", "shared"])
@@ -137,6 +140,18 @@ def test_a_run_s_config_on_another_base_makes_a_plain_adapter(recipe, copied, ba
     assert not list(tmp_path.glob("run/loraga*"))
     oracle.assert_close(tiny.logits(merged(lambda: tiny.llama(seed=1), tmp_path)), tiny.logits(other))
     assert loraga.report(run).batches_used == 4
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_so_it_does_beside_another_run_s_adapter_of_the_same_name(recipe, batches, tmp_path):
+    model = tiny.initialised(tiny.llama(seed=1))
+    model.add_adapter("second", tiny.initialised(recipe=recipe).peft_config["default"])
+    model.set_adapter("second")
+    tiny.train(model, batches).save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("second/loraga*"))
+    oracle.assert_close(
+        tiny.logits(oracle.stock_load(tiny.llama(seed=1), tmp_path / "second")), tiny.logits(model)
+    )
 
 
 def test_a_second_adapter_from_a_whitened_one_s_config_is_fresh(batches):

@@ -27,6 +27,12 @@ class WithHooks(Module):
     def on_save_checkpoint(self, checkpoint):
         checkpoint["mine"] = 1
 
+
+class Task(Module):
+    pass
+
+
+class Combined(Task, WithHooks):
     def on_load_checkpoint(self, checkpoint):
         assert checkpoint["mine"] == 1
 
@@ -46,7 +52,7 @@ def by_a_plain_loop(batches, recipe="whitened"):
     return tiny.train_with(model, batches * 2, *loraga.create_optimizer(model, 8))
 
 
-@pytest.mark.parametrize("cls", [Module, WithHooks])
+@pytest.mark.parametrize("cls", [Module, Combined])
 @pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
 def test_it_trains_as_a_plain_loop_does_and_resumes(cls, recipe, batches, tmp_path):
     saver = lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)

@@ -40,6 +40,16 @@ def test_its_groups_keep_their_rates_and_betas(tmp_path):
     ]
 
 
+def test_rates_that_it_gives_to_the_whitened_step_stay(tmp_path):
+    class Slower(hf.Trainer):
+        def create_optimizer(self, *args):
+            for group in super().create_optimizer(*args).param_groups:
+                group["lr"] = 1e-6
+            return self.optimizer
+
+    assert max(logged(trained(Slower, tmp_path), "learning_rate")) == 1e-6
+
+
 def test_its_optimizer_class_and_its_schedule_stay(tmp_path):
     class Plain(hf.Trainer):
         @staticmethod

@@ -95,3 +95,10 @@ def test_an_export_is_not_mistaken_for_a_run(run, tmp_path):
     loraga.export(tmp_path / "run", tmp_path / "out")
     with pytest.raises(loraga.LoraGAError, match="not a LoRA-GA run"):
         loraga.resume(tiny.llama(), tmp_path / "out")
+
+
+def test_a_numbered_folder_comes_along_only_from_a_sentence_transformers_run(tmp_path):
+    tiny.initialised().save_pretrained(tmp_path / "run")
+    (tmp_path / "run/1_eval").mkdir()
+    (tmp_path / "run/1_eval/rows.jsonl").touch()
+    assert not (loraga.export(tmp_path / "run", tmp_path / "served").path / "1_eval").exists()

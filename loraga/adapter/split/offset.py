@@ -67,7 +67,6 @@ def move_into_weights(target: Target, undo: ExitStack | None = None) -> None:
     layer = target.layer
     if undo is not None:
         undo.callback(release, layer)
-    split_of(target).status.warnings.add(rounding_warning(target.weight.dtype))  # the caller has said so
     if "merge" not in vars(layer):
         layer.register_forward_hook(_add_back, with_kwargs=True)
         # What these do to the base weight outlasts the adapter, so they must find the original.
