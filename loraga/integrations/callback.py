@@ -116,6 +116,7 @@ class LoraGACallback(TrainerCallback):
                 group=self._group,
                 **asdict(self._settings),
             )
+        trainer.optimizer.zero_grad()  # a loss may have parameters of its own, outside the model
 
     def _continue(self, subject: Subject, step: int) -> None:
         if not install.is_attached(subject) or (

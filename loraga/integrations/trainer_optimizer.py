@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from itertools import product
 from statistics import median
 from typing import Any
@@ -22,6 +23,7 @@ from loraga.optim.groups import Groups, trained_parameters
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused")
+_TAKEN_OVER = ("lr", "betas", "eps", "weight_decay", "params", "optimizer_dict")  # the last two are groups
 
 
 def is_default(args: Any, *names: str) -> bool:
@@ -31,22 +33,20 @@ def is_default(args: Any, *names: str) -> bool:
 
 def offer_optimizer(trainer: Any, adapter: str) -> None:
     """Before training starts: a checkpoint's state is loaded into it ahead of any later event."""
-    args = trainer.args
-    chosen = trainer.optimizer or trainer.optimizer_cls_and_kwargs or args.optim not in _PLAIN_ADAMW
-    if chosen or trainer.is_deepspeed_enabled:
-        return
-    cls, its_options = trainer.get_optimizer_cls_and_kwargs(args, trainer.model)
-    if cls is not AdamW or its_options.get("lr") != args.learning_rate:  # a subclass has its own
-        return
-    options = {
-        "lr": args.learning_rate,
-        "betas": (args.adam_beta1, args.adam_beta2),
-        "eps": args.adam_epsilon,
-    }
-    options |= {"max_grad_norm": args.max_grad_norm}
+    if trainer.args.optim in _PLAIN_ADAMW and not trainer.is_deepspeed_enabled:
+        usual = trainer.get_optimizer_cls_and_kwargs
+        trainer.get_optimizer_cls_and_kwargs = partial(_in_place_of_adamw, usual, trainer, adapter)
+
+
+def _in_place_of_adamw(usual: Any, trainer: Any, adapter: str, *arguments: Any, **named: Any) -> Any:
+    """A subclass may have another class or rate, or groups of its own, as sentence-transformers' has."""
+    (cls, theirs), args = usual(*arguments, **named), trainer.args
+    if cls is not AdamW or theirs.get("lr") != args.learning_rate:
+        return cls, theirs
+    options = {name: theirs[name] for name in _TAKEN_OVER if name in theirs}
+    options = {"betas": (args.adam_beta1, args.adam_beta2), "max_grad_norm": args.max_grad_norm} | options
     # Looked up late, since `model_init` makes the model anew.
-    options |= {"subject": lambda: open_subject(trainer.model, None, adapter)}
-    trainer.optimizer_cls_and_kwargs = _AdamForTrainer, options
+    return _AdamForTrainer, options | {"subject": lambda: open_subject(trainer.model, None, adapter)}
 
 
 class _AdamForTrainer(WhitenedAdam):

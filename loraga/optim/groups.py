@@ -81,9 +81,11 @@ class Groups:
 def _kinds(optimizer: Any, subject: Subject) -> list[str]:
     """By the fields of `Trained`. A stock optimizer's groups mix them, and count as others."""
     factors, head, others = map(set, trained_parameters(subject))
+    # DeepSpeed's groups hold flat copies.
+    are_hidden = all(factors.isdisjoint(group["params"]) for group in optimizer.param_groups)
 
     def kind(members: list[Tensor]) -> str:
-        if not (head or others) or factors.issuperset(members):  # DeepSpeed's groups hold flat copies
+        if factors.issuperset(members) or (are_hidden and not (head or others)):
             return "factors"
         return "head" if head.issuperset(members) else "others"
 

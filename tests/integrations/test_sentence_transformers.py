@@ -9,7 +9,7 @@ from sentence_transformers import (
     SentenceTransformerTrainer,
     SentenceTransformerTrainingArguments,
 )
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss, SoftmaxLoss
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 import loraga
@@ -80,6 +80,17 @@ def test_the_run_s_pooling_and_its_trained_dense_layer_come_along(base, tmp_path
     without = SentenceTransformer(base)
     with oracle.unchanged(without), pytest.raises(loraga.LoraGAError, match="2_Dense"):
         loraga.resume(without, run)
+
+
+def test_a_loss_s_own_classifier_trains_beside_the_whitened_factors(base, tmp_path):
+    rows = [row | {"label": number % 2} for number, row in enumerate(NOTES[:16])]
+    trainer = trainer_for(base, tmp_path, "whitened", rows, lr="auto")
+    trainer.loss = SoftmaxLoss(trainer.model, 64, 2)
+    before = (weight := trainer.loss.classifier.weight).detach().clone()
+    trainer.train()
+    factors, *others = trainer.optimizer.param_groups
+    assert "basis" in trainer.optimizer.state[factors["params"][0]]
+    assert not torch.equal(weight, before) and all(group["initial_lr"] <= 3e-4 for group in others)
 
 
 def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):
