@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from peft import LoraConfig, LoraModel
 from peft.tuners.lora import layer as peft_layers
 from peft.tuners.lora import variants
+from peft.tuners.tuners_utils import BaseTuner
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import nn
 
-from loraga.compat.caller import calling_argument, calling_scope
+from loraga.compat.caller import calling_argument, calling_instance, calling_scope
 from loraga.errors import LoraGAError, listed
 
 ConvLayer = peft_layers._ConvNd
@@ -62,6 +63,12 @@ def config_of_update(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The config behind a call of `update_layer` or of a layer factory, from its later arguments."""
     given = (value for value in (*args, kwargs.get("config")) if isinstance(value, LoraConfig))
     return next(given, None) or calling_argument("lora_config")  # PEFT 0.18 passes single fields
+
+
+def config_being_added(adapter: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The one that the model will keep, which `before_it_is_added` may have put in the given one's place."""
+    kept = getattr(calling_instance(BaseTuner), "peft_config", {})
+    return kept.get(adapter) or config_of_update(args, kwargs)
 
 
 class Addition(NamedTuple):

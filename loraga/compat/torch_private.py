@@ -1,5 +1,6 @@
 """Every use of a name that torch does not publish, except for FSDP2's in `distributed/sharding.py`."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -33,10 +34,10 @@ def leaves_out_frozen_parameters() -> bool:
     return scope is not None and scope["info"].ignore_frozen_params
 
 
-def keys_being_set() -> list[str] | None:
+def keys_being_set() -> Iterable[str] | None:
     """Those of the state that `set_model_state_dict` is loading, if it is and every rank has them."""
     scope = calling_scope("_load_model_state_dict", "torch.distributed")
-    return None if scope is None or scope["info"].broadcast_from_rank0 else list(scope["state_dict"])
+    return None if scope is None or scope["info"].broadcast_from_rank0 else scope["state_dict"]
 
 
 def as_plain_tensors() -> Any:

@@ -85,19 +85,19 @@ class PreparedConfig(RecordedConfig):
 
     def before_it_is_added(self, addition: peft_private.Addition) -> None:
         """On a layer that already has an adapter PEFT calls no factory, and would make a plain LoRA."""
+        if not addition.layers:
+            self.follow(addition.model)
+            return
         # A second name for its own adapter is how TRL makes a reference model. Only a split layer can
         # start again under the same name, since it still has its factors.
         is_own = _cargo_of(next(iter(addition.configs.values()))) is _cargo_of(self)
         is_twin = any(map(splits_of, addition.layers)) or addition.adapter != self.origin
-        if addition.layers and not (is_own and self.origin and is_twin):
+        if not (is_own and self.origin and is_twin):
             raise LoraGAError(
                 "A prepared config needs a model without adapters, and this one already has one. Call "
                 "add_adapter(name, config) with a plain LoraConfig, then loraga.init(adapter_name=name)."
             )
-        if addition.layers:
-            super().before_it_is_added(addition)
-        else:
-            self.follow(addition.model)
+        super().before_it_is_added(addition)
 
 
 def _cargo_of(config: LoraConfig) -> _Cargo | None:

@@ -156,7 +156,7 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     else:
         groups.allow_rise(peak)
     _set_peaks(trainer, groups.peaks(peak))
-    optimizer.loraga_chose = peak  # for a second `train()`
+    optimizer.loraga_chose = True  # for a second `train()`
     _warn_if_the_floor_moves(trainer, peak)
 
 

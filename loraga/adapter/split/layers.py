@@ -6,13 +6,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from peft.tuners.tuners_utils import BaseTuner
 
 from loraga.adapter import start
 from loraga.adapter.split import offset, state
 from loraga.adapter.split.containers import Status, add_split, frozen_half, remove_split, split_of, splits_of
 from loraga.compat import peft_private
-from loraga.compat.caller import calling_instance
 from loraga.distributed.sharding import whole
 from loraga.maths.halves import SIDES
 from loraga.model.kinds import target_of
@@ -73,9 +71,7 @@ def _add_adapter(layer: Any, adapter: str, r: int, lora_alpha: float, *args: Any
     a reference adapter and copies the Parameters over by name.
     """
     offset.release(layer)  # the new adapter's init may read the base weight
-    config, frozen = peft_private.config_of_update(args, kwargs), None
-    if (tuner := calling_instance(BaseTuner)) is not None:  # another run's config has left a plain one there
-        config = tuner.peft_config.get(adapter, config)
+    config, frozen = peft_private.config_being_added(adapter, args, kwargs), None
     if (origin := getattr(config, "origin", None)) in splits_of(layer):
         source = target_of(layer, origin)
         frozen = {side: source.layout.unpack(side, frozen_half(source, side)) for side in SIDES}
