@@ -15,6 +15,8 @@ from loraga.model.targets import unwrapped_name
 from loraga.model.weights import is_plain
 
 HEADS = {"classification_head", "classifier", "pre_classifier", "qa_outputs", "score"}
+# timm's and torchvision's. Parts of a backbone have these names too.
+LAST_LAYERS = {"fc", "head", "heads"}
 TASKS = "Classification|QuestionAnswering|MultipleChoice|ForCTC"
 # Their heads may be lists, or shared with the backbone, so the default config leaves them out.
 OTHER_TASKS = "Segmentation|Detection|DepthEstimation|XVector"
@@ -50,11 +52,19 @@ def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
         HeadLayer(layer, adapter, unwrapped_name(path))
         for name, wrapper in base_model.named_modules()
         if isinstance(wrapper, ModulesToSaveWrapper)
-        and unwrapped_name(name).rpartition(".")[2] in HEADS
         and adapter in wrapper.modules_to_save
+        and _is_head(name, base_model)
         for path, layer in wrapper.modules_to_save[adapter].named_modules(prefix=name)
         if isinstance(layer, nn.Linear) and is_plain(layer.weight)
     ]
+
+
+def _is_head(path: str, base_model: nn.Module) -> bool:
+    name = unwrapped_name(path).rpartition(".")[2]
+    if name not in LAST_LAYERS:
+        return name in HEADS
+    linear = [each for each, module in base_model.named_modules() if isinstance(module, nn.Linear)]
+    return any(last.startswith(f"{path}.") for last in linear[-1:])
 
 
 def is_task_model(base: nn.Module) -> bool:

@@ -129,6 +129,17 @@ def test_a_speech_model_s_new_layers_are_saved_or_named(case, tmp_path):
         oracle.assert_close(tiny.logits(loaded, batch), tiny.logits(model, batch))
 
 
+def test_a_segmentation_model_s_new_head_is_named(tmp_path):
+    sizes = {"depths": [1], "sr_ratios": [1], "hidden_sizes": [16], "patch_sizes": [3], "strides": [2]}
+    config = hf.SegformerConfig(**sizes, num_encoder_blocks=1, num_attention_heads=[2], mlp_ratios=[2])
+    tiny.built(hf.SegformerModel, config).save_pretrained(tmp_path)
+    base = hf.SegformerForSemanticSegmentation.from_pretrained(tmp_path)
+    batch = {"pixel_values": torch.randn(2, 3, 8, 8), "labels": torch.randint(2, (2, 8, 8))}
+    with pytest.warns(loraga.LoraGAWarning) as caught:
+        tiny.initialised(base, [batch], tiny.lora(target_modules=".*(query|q_proj)"))
+    assert any("decode_head may start random" in str(each.message) for each in caught)
+
+
 def test_the_default_config_saves_a_new_head(tmp_path):
     tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
 

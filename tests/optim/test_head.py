@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -274,6 +275,34 @@ def test_each_kind_of_head_is_found_and_the_init_leaves_it_as_it_was(cls, settin
     gains = {k: t for k, t in oracle.load_file(tmp_path / "loraga.tensors").items() if k.endswith(".gain")}
     assert sorted(gains) == [f"{layer}.gain" for layer in layers] and min(gains.values()) > 1
     oracle.assert_close(tiny.logits(oracle.stock_load(base, tmp_path), data[0]), tiny.logits(model, data[0]))
+
+
+class OwnClassifier(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embedding = torch.nn.Embedding(tiny.VOCABULARY, 16)
+        self.block = torch.nn.Sequential(OrderedDict(up=torch.nn.Linear(16, 24), fc=torch.nn.Linear(24, 16)))
+        self.add_module(name, torch.nn.Linear(16, 3))
+
+    def forward(self, input_ids, labels):
+        embedding, block, last = self.children()
+        return {"loss": torch.nn.functional.cross_entropy(last(block(embedding(input_ids[:, 0]))), labels)}
+
+
+@pytest.mark.parametrize("name", ["fc", "head", "heads"])
+def test_a_last_layer_trains_the_same_under_timm_s_and_torchvision_s_names(name):
+    """The block's `fc` is saved too, and is no head."""
+
+    def trained(name):
+        lora = tiny.lora(target_modules=["up"], modules_to_save=["fc", name])
+        model = tiny.initialised(OwnClassifier(name), labelled(), lora, **WHITENED)
+        steppers = loraga.create_optimizer(model, 16)
+        assert len(set(peaks(steppers[0]))) == 3
+        tiny.train_with(model, labelled(), *steppers, loss_fn=lambda model, batch: model(**batch)["loss"])
+        return list(model.parameters())
+
+    assert all(torch.equal(*pair) for pair in zip(trained(name), trained("classifier"), strict=True))
 
 
 def test_a_resumed_run_is_exact(tmp_path):
