@@ -74,6 +74,19 @@ def test_each_method_learns_the_same_on_a_rerun(method, sums, model_folder):
     assert again == first < still - 0.01
 
 
+def test_a_digit_is_enlarged_and_keeps_its_label(tmp_path):
+    (tmp_path / "digits").mkdir()
+    rows = [[4 * label] * 32 + [0] * 32 + [label] for label in range(5)]
+    (tmp_path / "digits/digits.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+    task = TASKS["digits-head"](
+        setting_of("any", tune_rows=1, test_rows=2, longest=16, micro_batch=2), tmp_path
+    )
+    assert sorted(row[-1] for row in task.train + task.tune) == [0, 1, 2]
+    (batch,) = task.batches(task.test)
+    assert batch["labels"].tolist() == [3, 4] and batch["pixel_values"].shape == (2, 3, 16, 16)
+    assert batch["pixel_values"][1, 2, ::15, 5].tolist() == pytest.approx([0.55 / 0.225, -2])
+
+
 @pytest.fixture
 def sentences(tmp_path):
     (tmp_path / "cola").mkdir()

@@ -9,6 +9,7 @@ from benchmarks.convergence.tasks.heads import (
     SpanHead,
     UtilityHead,
 )
+from benchmarks.convergence.tasks.pictures import DigitsHead
 from benchmarks.convergence.tasks.task import Task
 
 TASKS: dict[str, type[Task]] = {
@@ -24,4 +25,5 @@ TASKS: dict[str, type[Task]] = {
     "length-head": LengthHead,
     "slots-head": SlotsHead,
     "span-head": SpanHead,
+    "digits-head": DigitsHead,
 }

@@ -1,0 +1,45 @@
+"""A vision model with a new head."""
+
+import csv
+import random
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForImageClassification
+
+from benchmarks.convergence.study import Setting
+from benchmarks.convergence.tasks.heads import Classifier
+from benchmarks.convergence.tasks.task import Pairs, Task
+from benchmarks.workloads import Batch
+from loraga.statistics.batches import moved
+
+
+class DigitsHead(Classifier):
+    """Handwritten digits of 8 x 8 pixels, enlarged to `longest` pixels a side. A row ends with its label."""
+
+    model_class = AutoModelForImageClassification
+    DARKEST, MEAN, SPREAD = 16, 0.45, 0.225  # the last two are ImageNet's
+
+    def __init__(self, setting: Setting, data: Path, device: str = "cpu") -> None:
+        self.setting, self.device, self._quick = setting, device, None
+        with (data / "digits" / "digits.csv").open(encoding="utf-8") as file:
+            rows: list[Any] = [list(map(int, row)) for row in csv.reader(file)]
+        self.test, rest = rows[-setting.test_rows :], rows[: -setting.test_rows]
+        random.Random(0).shuffle(rest)
+        self.tune, self.train = rest[: setting.tune_rows], rest[setting.tune_rows :]
+
+    def read(self, data: Path) -> tuple[Pairs, Pairs]:
+        return [], []  # it has no text
+
+    def batches(self, rows: list[Any]) -> list[Batch]:
+        parts = torch.tensor(rows).split(self.setting.micro_batch)
+        return [moved(self._batch(part), torch.device(self.device)) for part in parts]
+
+    def _batch(self, rows: torch.Tensor) -> Batch:
+        small = rows[:, :-1].view(-1, 1, 8, 8) / self.DARKEST
+        grey = torch.nn.functional.interpolate(small, self.setting.longest, mode="bilinear")
+        return {"pixel_values": ((grey - self.MEAN) / self.SPREAD).repeat(1, 3, 1, 1), "labels": rows[:, -1]}
+
+    def _pretrained(self, **options: Any) -> Any:
+        return Task._pretrained(self, num_labels=10, ignore_mismatched_sizes=True, **options)
