@@ -1,21 +1,23 @@
 """OpenAI's and ShareGPT's turns, as chat templates take them."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 from loraga.data.rows.jsonfiles import with_numbers
+from loraga.data.rows.row import TWO_VALUES, by_name, folded
 from loraga.data.values import as_text
 from loraga.errors import LoraGAError, warn
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
+_KEYS = {"role", "content", "from", "value", "weight", "tool_calls"}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
 def read_chat(messages: Any, column: str) -> list[dict[str, Any]]:
     messages = _decoded(messages, column)
-    if not isinstance(messages, list) or not all(
-        isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in messages
-    ):
+    messages = list(map(_with_usual_keys, messages)) if isinstance(messages, list) else [{}]
+    if not all(turn.keys() & {"role", "from"} for turn in messages):
         raise LoraGAError(f"{column!r} must be a list of objects with 'role' and 'content'.")
     return [_openai(turn if "role" in turn else _from_sharegpt(turn)) for turn in messages]
 
@@ -25,7 +27,46 @@ def read_tools(tools: Any) -> list[Any] | None:
         return None
     if not isinstance(tools := with_numbers(_decoded(tools, "tools")), list):
         raise LoraGAError(f"'tools' must be a list, not {tools!r:.40}.")
-    return tools or None
+    # ShareGPT lists the functions bare.
+    return [_wrapped(tool) if isinstance(tool, dict) and _is_bare(tool) else tool for tool in tools] or None
+
+
+def with_arguments_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def as_json(arguments: Any) -> str:
+        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+    return [_with_arguments(turn, as_json) for turn in messages]
+
+
+def _with_arguments(turn: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
+    def converted(call: Any) -> Any:
+        if not isinstance(call, dict):
+            return call
+        if "function" in call:
+            return call | {"function": converted(call["function"])}
+        return call | {"arguments": convert(call["arguments"])} if "arguments" in call else call
+
+    calls = turn.get("tool_calls")
+    return turn | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list) else turn
+
+
+def _wrapped(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+def _is_bare(tool: dict[str, Any]) -> bool:
+    return "name" in tool and not tool.keys() & {"type", "function"}
+
+
+def _with_usual_keys(turn: Any) -> dict[str, Any]:
+    """Parquet and the Hub give every turn all keys, with None in those that it lacks."""
+    pairs = turn.items() if isinstance(turn, dict) else []
+    found = by_name((folded(k) if folded(k) in _KEYS else k, v) for k, v in pairs if v is not None)
+    if repeated := [key for key, value in found.items() if value is TWO_VALUES]:
+        raise LoraGAError(f"a turn's {repeated[0]!r} has two values.")
+    if found.get("train", found.get("training")) is False:  # axolotl's
+        found["weight"] = 0
+    return found
 
 
 def _decoded(value: Any, column: str) -> Any:
@@ -40,19 +81,20 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     speaker, weight = as_text(turn["from"], "from").lower(), turn.get("weight")
     if speaker == "function_call":
         calls = _decoded(turn.get("value"), "value")
-        calls = [
-            {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
-        ]
+        calls = list(map(_wrapped, calls if isinstance(calls, list) else [calls]))
         return {"role": "assistant", "tool_calls": calls, "weight": weight}
-    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value"), "weight": weight}
+    content = turn.get("value", turn.get("content"))
+    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content, "weight": weight}
 
 
 def _openai(turn: dict[str, Any]) -> dict[str, Any]:
-    # Parquet and the Hub give every turn all keys, with None in those that it lacks.
     rest = with_numbers({key: value for key, value in turn.items() if value is not None and key != "content"})
     if rest.get("weight", 1) not in (0, 1):
         raise LoraGAError(f"a turn's weight must be 0 or 1, not {rest['weight']!r:.40}.")
-    content = turn.get("content")
+    if "function_call" in rest:  # OpenAI's older form
+        rest.setdefault("tool_calls", [_wrapped(rest["function_call"])])
+    # OpenAI's arguments are JSON in a string, which a template would encode a second time.
+    rest, content = _with_arguments(rest, _as_mapping), turn.get("content")
     if isinstance(content, list):
         content = "".join(map(_text_part, content))
     elif content is None and rest.get("tool_calls"):
@@ -60,7 +102,15 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     # A template may have roles of its own, so this is no refusal.
     if (role := as_text(turn["role"], "role").lower()) not in _ROLES:
         warn(f"The role {role!r:.40} is not a usual one. Only the turns of 'assistant' are learned.")
-    return rest | {"role": role, "content": as_text(content, "content")}
+    content = as_text(content, "content")
+    if role == "assistant" and rest.get("weight", 1) and not (content.strip() or rest.get("tool_calls")):
+        warn("An assistant's turn is empty, so the model will learn to give no reply there.")
+    return rest | {"role": role, "content": content}
+
+
+def _as_mapping(arguments: Any) -> Any:
+    is_json = isinstance(arguments, str) and arguments.lstrip().startswith("{")
+    return _decoded(arguments, "arguments") if is_json else arguments
 
 
 def _text_part(part: Any) -> str:

@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
@@ -11,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from loraga.data.replies import Messages, reply_spans
+from loraga.data.chats import with_arguments_as_text
+from loraga.data.replies import Messages, Render, reply_spans
 from loraga.errors import LoraGAError
 from loraga.statistics.batches import IGNORED_LABEL
 
@@ -41,6 +43,8 @@ class Encoder:
         """With `by_tags`, a template's own `{% generation %}` tags say what is learned, as they do in TRL."""
         weights = [message.get("weight", 1) for message in messages if message["role"] == "assistant"]
         render = partial(self._render, tools=tools)
+        if any(message.get("tool_calls") for message in messages):
+            messages = _with_calls_it_writes(messages, render)
         if (
             by_tags
             and all(weights)
@@ -51,7 +55,7 @@ class Encoder:
         else:
             text = render(messages)
             in_reply = bytearray(len(text) + 1)  # for each place where a token may end
-            spans = reply_spans(text, messages, render, self.tokenizer.eos_token or "")
+            spans = reply_spans(text, messages, render, self.tokenizer.eos_token or "", self._added_tokens)
             for (start, end), weight in zip(spans, weights, strict=True):
                 in_reply[start + 1 : end + 1] = bytes([bool(weight)]) * (end - start)
             found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -73,6 +77,10 @@ class Encoder:
         while group := list(islice(examples, size)):
             yield self.collate(group)
 
+    @cached_property
+    def _added_tokens(self) -> list[str]:
+        return list(self.tokenizer.get_added_vocab())
+
     def _render(self, messages: Messages, tokenize: bool = False, **options: Any) -> Any:
         try:
             return self.tokenizer.apply_chat_template(messages, tokenize=tokenize, **options)
@@ -85,3 +93,16 @@ class Encoder:
 
     def _cut(self, ids: list[int], labels: list[int]) -> Tokens:
         return {"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]}
+
+
+def _with_calls_it_writes(messages: Messages, render: Render) -> Messages:
+    try:
+        text = render(messages)
+    except LoraGAError:  # most templates take a call's arguments as a mapping, but a few only as JSON
+        text = render(messages := with_arguments_as_text(messages))
+    without = None
+    with suppress(LoraGAError):  # a template that knows calls may insist on them
+        without = render([{key: turn[key] for key in turn.keys() - {"tool_calls"}} for turn in messages])
+    if without == text:
+        raise LoraGAError("the chat template leaves tool calls out, so the model would learn to make none")
+    return messages

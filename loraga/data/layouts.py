@@ -2,15 +2,19 @@
 
 import re
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 from loraga.data.chats import read_chat, read_tools
 from loraga.data.rows.row import Row
 from loraga.data.spec import Data
 from loraga.data.values import as_text
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, listed, warn
 
 _PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
+_BRACES = re.compile(r"\{([^{}]+)\}")  # with anything else inside they are text, unless that names a column
+# Columns that usually hold a part of what is asked.
+_OF_THE_PROMPT = ("prompt", "instruction", "question", "input", "context", "history")
 
 
 @dataclass(frozen=True)
@@ -39,14 +43,15 @@ STANDARD = (
 
 
 def is_template(value: str | None) -> bool:
-    return bool(_PLACEHOLDER.search(value or ""))
+    return bool(_BRACES.search(value or ""))
 
 
 def layouts_for(data: Data) -> list[list[str]]:
     """The columns of each layout that the rows may have."""
     if not data.templates:
         return [list(keys.values()) for keys in STANDARD]
-    return [[name for template in data.templates for name in _PLACEHOLDER.findall(template) or [template]]]
+    names = (_PLACEHOLDER.findall(each) or _BRACES.findall(each) or [each] for each in data.templates)
+    return [list(chain(*names))]
 
 
 def read_example(data: Data, row: Row) -> Example:
@@ -71,18 +76,30 @@ def _standard(data: Data, row: Row) -> Example:
             "it has 'text' and 'label'. To learn the label, set data.prompt and data.response; to learn the "
             "text, set data.text."
         )
+    if keys.get("response") == "completion" and str(row.get("label")).lower() == "false":  # TRL's for KTO
+        raise LoraGAError("its 'label' is false, which marks a completion to avoid. Delete such rows.")
     example = _by_keys(data.model_copy(update=keys), row)
-    system = _optional(row, "system")
     if example.messages:
-        has_own = not system or example.messages[0]["role"] == "system"
-        return example if has_own else replace(example, messages=[_turn("system", system), *example.messages])
+        return example
+    read = list(keys.values())
     if keys.get("prompt") == "instruction":
-        if row.get("history"):
+        read.append("input")
+        if _is_filled(row, "history"):
             raise LoraGAError("it has a 'history'. Write the turns out under 'messages'.")
         example = replace(
             example, prompt="\n\n".join(filter(None, [example.prompt, _optional(row, "input")]))
         )
-    return example if example.prompt is None else replace(example, system=system)
+    if unread := [repr(name) for name in _OF_THE_PROMPT if name not in read and _is_filled(row, name)]:
+        warn(
+            f"Rows are read by {listed(map(repr, keys.values()))}, so {listed(unread)} is left out. To "
+            "choose, name the columns or a template in data.prompt and data.response, or data.text."
+        )
+    return example if example.prompt is None else replace(example, system=_optional(row, "system"))
+
+
+def _is_filled(row: Row, column: str) -> bool:
+    value = row.get(column)
+    return bool(value) and value == value and value != "[]"
 
 
 def _by_keys(data: Data, row: Row) -> Example:
@@ -109,6 +126,8 @@ def _by_keys(data: Data, row: Row) -> Example:
 def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
     if not any(turn["role"] == "assistant" for turn in messages):
         raise LoraGAError("it has no message with the role 'assistant', so nothing to learn from.")
+    if (system := _optional(row, "system")) and messages[0]["role"] != "system":
+        messages = [_turn("system", system), *messages]
     return Example(row.where, messages=messages, tools=read_tools(row.get("tools")))
 
 
@@ -126,10 +145,15 @@ def _named(response: str, classes: list[str] | None) -> str:
 
 def _filled(template: str, row: Row) -> str:
     if is_template(template):
-        return _PLACEHOLDER.sub(lambda match: _or_empty(row[match[1]], match[1]), template)
+        return _BRACES.sub(lambda match: _cell_or_text(match, row), template)
     if not (text := as_text(row[template], template)).strip():
         raise LoraGAError(f"{template!r} is empty. Fill it in, or delete the row.")
     return text
+
+
+def _cell_or_text(braces: re.Match[str], row: Row) -> str:
+    is_column = _PLACEHOLDER.fullmatch(braces[0]) or braces[1] in row
+    return _or_empty(row[braces[1]], braces[1]) if is_column else braces[0]
 
 
 def _optional(row: Row, column: str) -> str:

@@ -29,7 +29,7 @@ class Section(BaseModel):
 class Data(Section):
     """With none of `text`, `prompt`, `response` and `messages`, the layout is told from the first row."""
 
-    # Files or patterns, or one Hub data set.
+    # Files or patterns, or one data set, on the Hub or in a folder.
     path: Annotated[list[str], BeforeValidator(lambda v: v if isinstance(v, list) else [v])]
     name: str | None = None  # of the Hub data set's configuration
     split: str = "train"

@@ -1,5 +1,6 @@
 """From a job to Trainer's arguments. What Trainer would trip over only later is refused here."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -57,8 +58,10 @@ def training_arguments(
 def _check(arguments: TrainingArguments, training_rows: int, held_out_rows: int) -> None:
     counts = ["gradient_accumulation_steps", "per_device_train_batch_size", "per_device_eval_batch_size"]
     for name in counts + ["num_train_epochs"] * (arguments.max_steps <= 0):
-        if not getattr(arguments, name) > 0:
-            raise LoraGAError(f"train.{name} must be above 0.")
+        if not 0 < getattr(arguments, name) < math.inf:
+            raise LoraGAError(f"train.{name} must be above 0, and finite.")
+    if arguments.dataloader_num_workers < 0:
+        raise LoraGAError("train.dataloader_num_workers must be 0 or more.")
     if arguments.eval_strategy != "no" and not held_out_rows:
         raise LoraGAError("train.eval_strategy needs rows to evaluate on. Raise held_out.")
     if arguments.metric_for_best_model not in (None, "loss", "eval_loss"):

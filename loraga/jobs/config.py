@@ -130,7 +130,9 @@ def _parsed(override: str) -> tuple[str, Any]:
     key, equals, text = override.partition("=")
     if not equals:
         raise LoraGAError(f"the override {override!r} is not of the form KEY=VALUE.")
-    verbatim = text and key.rpartition(".")[2] in _VERBATIM
+    # A separator is YAML only in quotes, which is how it gets a line break. Bare, ### would be a comment.
+    is_bare_separator = key == "data.separator" and not text.startswith(("'", '"')) and text != "null"
+    verbatim = text and (key.rpartition(".")[2] in _VERBATIM or is_bare_separator)
     return key, text if verbatim else parse_yaml(text, f"the override of {key}")
 
 

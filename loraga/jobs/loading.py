@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import fields
-from typing import Any
+from dataclasses import Field, fields
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -16,7 +16,7 @@ from safetensors import SafetensorError
 from loraga.compat import torch_versions
 from loraga.data.encoding import Encoder
 from loraga.data.spec import Flag, Number, Section, Whole
-from loraga.errors import LoraGAError, import_extra
+from loraga.errors import LoraGAError, import_extra, suggest, warn
 from loraga.jobs.config import Job, checked
 from loraga.model import refusals
 from loraga.settings import PAPER_LORA
@@ -28,14 +28,21 @@ _POSITIONS = re.compile(r"(wpe|embed_positions|position_embeddings?)$")
 
 def typed_like(cls: Any, values: dict[str, Any], prefix: str) -> dict[str, Any]:
     """`values` as arguments of a library's dataclass, which does not check their types itself."""
-    kinds = {bool: Flag, int: Whole if cls is LoraConfig else Number, float: Number}
     known: Any = {
-        field.name: (_KINDS.get(field.name, kinds.get(type(field.default), Any)), None)
-        for field in fields(cls)
-        if field.init
+        field.name: (_KINDS.get(field.name, _kind(field)), None) for field in fields(cls) if field.init
     }
     section = checked(create_model(cls.__name__, __base__=Section, **known), values, prefix)
     return {name: getattr(section, name) for name in section.model_fields_set}
+
+
+def _kind(field: Field[Any]) -> Any:
+    """By its annotation where that names one type, since a default of 0 or None says too little."""
+    kinds: dict[Any, Any] = {bool: Flag, int: Whole, float: Number}
+    named = set(get_args(field.type) or [field.type]) - {type(None)}
+    if len(named) == 1 and (kind := kinds.get(named.pop())):
+        return kind
+    is_either = type(field.default) is int and "float" in str(field.type)
+    return Number if is_either else kinds.get(type(field.default), Any)
 
 
 def lora_config(job: Job) -> LoraConfig:
@@ -44,6 +51,8 @@ def lora_config(job: Job) -> LoraConfig:
         values = PAPER_LORA | typed_like(LoraConfig, job.lora, "lora.")
         if values["r"] < 1 or not values["lora_alpha"] > 0 or not 0 <= values.get("lora_dropout", 0) < 1:
             raise LoraGAError("lora.r and lora.lora_alpha must be above 0, and lora.lora_dropout in [0, 1).")
+        if values.get("bias", "none") not in ("none", "all", "lora_only") or values.get("inference_mode"):
+            raise LoraGAError("lora.bias must be none, all or lora_only, and lora.inference_mode false.")
         config = LoraConfig(**values)
         refusals.check_config(config)
     except LoraGAError as error:
@@ -117,6 +126,7 @@ def load_model(job: Job, encoder: Encoder, device: torch.device | None, longest_
         if job.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
     model.config.use_cache = False
+    _warn_of_unknown_modules(job, model)
     # Rotary and relative positions go on past their trained length. A table of positions ends.
     has_table = any(_POSITIONS.search(path) and hasattr(m, "weight") for path, m in model.named_modules())
     if has_table and longest_row > (most := getattr(model.config, "max_position_embeddings", longest_row)):
@@ -125,3 +135,20 @@ def load_model(job: Job, encoder: Encoder, device: torch.device | None, longest_
             f"max_length to {most}."
         )
     return model
+
+
+def _warn_of_unknown_modules(job: Job, model: Any) -> None:
+    """PEFT says nothing as long as one target is found."""
+    paths = [path for path, _ in model.named_modules()]
+    ends = sorted({path.rpartition(".")[2] for path in paths if path[-1:].isalpha()})
+    for key in ("target_modules", "exclude_modules", "modules_to_save", "rank_pattern", "alpha_pattern"):
+        given = job.lora.get(key)
+        # A regular expression is left to PEFT.
+        names = (
+            [n for n in given if re.fullmatch(r"[\w.]+", str(n))] if isinstance(given, list | dict) else []
+        )
+        unknown = [name for name in names if not any(f".{path}".endswith(f".{name}") for path in paths)]
+        if unknown and not (key == "target_modules" and unknown == given):
+            warn(
+                f"lora.{key} has {unknown[0]!r}, which is no module of the model: {suggest(unknown[0], ends)}"
+            )

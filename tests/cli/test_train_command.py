@@ -99,7 +99,7 @@ def test_the_user_s_rate_wins_even_if_it_is_trainer_s_default(train, capsys):
     ("words", "expected"),
     [
         (["train.max_step=2"], "did you mean 'max_steps'?"),
-        (["train.max_steps=two"], "train.max_steps must be a number"),
+        (["train.max_steps=two"], "train.max_steps must be a whole number"),
         (["train.lr_scheduler_type=wavy"], "wavy"),
         (["train.lr_scheduler_type=cosine_with_min_lr"], "min_lr"),
         (["train.resume_from_checkpoint=elsewhere"], "the same command carries on"),
@@ -108,6 +108,12 @@ def test_the_user_s_rate_wins_even_if_it_is_trainer_s_default(train, capsys):
         (["held_out=0", "train.eval_strategy=epoch"], "Raise held_out"),
         (["train.metric_for_best_model=accuracy"], "must be loss"),
         (["train.dataloader_drop_last=true", "batch_size=100"], "no batch of the 66 rows"),
+        (["train.num_train_epochs=.inf"], "and finite"),
+        (["train.save_total_limit=None"], "save_total_limit must be a whole number"),
+        (["train.max_steps=2.5"], "max_steps must be a whole number"),
+        (["train.neftune_noise_alpha=five"], "neftune_noise_alpha must be a number"),
+        (["train.dataloader_num_workers=-1"], "0 or more"),
+        (["lora.bias=no"], "lora.bias must be"),
         (["held_out=1"], "held_out is 1"),
         (["lora.target_modules=[nothing]"], "PEFT cannot add"),
         (["--output", "."], "already holds something"),
@@ -117,6 +123,11 @@ def test_a_bad_setting_gets_one_line_and_no_folder(words, expected, train, capsy
     assert train(*words) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert expected in line and not Path("out").exists()
+
+
+def test_a_misspelt_module_is_named(train, capsys):
+    assert train("lora.target_modules=[q_proj, vproj]", "train.max_steps=1.0") == 0
+    assert "did you mean 'v_proj'" in capsys.readouterr().err
 
 
 def test_a_run_that_cannot_start_leaves_its_folder_to_the_corrected_command(train, capsys):

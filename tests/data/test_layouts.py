@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ TEMPLATE = (
 TAGGED = TEMPLATE.replace("REPLY", "{% generation %}" + REPLY + "{% endgeneration %}")
 TOOLS = [{"type": "function", "function": {"name": "forecast", "parameters": {"minimum": 1.5}}}]
 CALL = {"name": "forecast", "arguments": {"days": 5}}
+AS_JSON = CALL | {"arguments": '{"days": 5}'}
 
 
 def turn(role, content, **more):
@@ -119,6 +121,25 @@ SAME_AS = {
         },
         CALLED[:2],
     ),
+    "OpenAI's arguments": (
+        {
+            "messages": [
+                ASKED,
+                turn("assistant", None, tool_calls=[{"type": "function", "function": AS_JSON}]),
+            ]
+        },
+        CALLED[:2],
+    ),
+    "OpenAI's older call": ({"messages": [ASKED, turn("assistant", "", function_call=AS_JSON)]}, CALLED[:2]),
+    "other keys": (
+        {"messages": [{"Role": "user", "Content": "Rain?"}, {"from": "gpt", "content": "No."}]},
+        [ASKED, ANSWERED],
+    ),
+    "axolotl's flag": (
+        {"messages": [ASKED, ANSWERED | {"train": False}, ASKED, ANSWERED]},
+        [ASKED, ANSWERED | {"weight": 0}, ASKED, ANSWERED],
+    ),
+    "an empty history": ({"instruction": "Rain?", "output": "No.", "history": "[]"}, [ASKED, ANSWERED]),
     "text parts": (
         {"messages": [turn("user", [{"type": "text", "text": "Rain?"}]), ANSWERED]},
         [ASKED, ANSWERED],
@@ -164,6 +185,51 @@ def test_a_template_that_writes_a_turn_by_its_place(name):
     assert found.replace("<think/>", "") == "".join(f"{n}.</s>" for n in range(12))
 
 
+REWRITERS = {
+    "opens its thoughts only to generate": TEMPLATE.replace(
+        "assistant: {% endif", "assistant: <think>{% endif"
+    ),
+    "moves the system turn to the last question": TEMPLATE.replace("in messages", "in messages[1:]").replace(
+        "{{ m.content }}", "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}"
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ["</s>", "<|end|>"])
+@pytest.mark.parametrize("name", REWRITERS)
+def test_a_short_reply_is_not_looked_for_in_its_header(name, ending):
+    """It is learned with the token that ends a turn, whether or not that is eos."""
+    replies, own = ["a", "user", "assistant"], tokenizer(REWRITERS[name])
+    own.add_tokens([ending], special_tokens=True)
+    own.chat_template = own.chat_template.replace("</s>", ending)
+    messages = [each for reply in replies for each in (ASKED, turn("assistant", reply))]
+    tokens = Encoder(own).chat([turn("system", "Be brief, whatever you are asked."), *messages])
+    assert own.decode(learned(tokens)) == "".join(reply + ending for reply in replies)
+    starts = [i for i, pair in enumerate(pairwise(tokens["labels"]), 1) if pair[0] == -100 != pair[1]]
+    assert [own.decode(tokens["input_ids"][:i])[-11:] for i in starts] == ["assistant: "] * 3
+
+
+def test_a_reply_is_learned_as_the_template_rewrites_it():
+    template = REWRITERS["opens its thoughts only to generate"].replace(
+        "REPLY", "{{ m.content.split('</think>')[-1] }}</s>"
+    )
+    row = {"messages": [ASKED, turn("assistant", "<think>Dry.</think>No.")] * 2}
+    assert tokenizer().decode(learned(tokens_of(row, template))) == "No.</s>" * 2
+
+
+def test_tool_calls_fit_the_template_or_are_refused():
+    row = {"messages": CALLED[:2]}
+    joins = TEMPLATE.replace(
+        "REPLY", REPLY.replace("call.function | tojson", "'f' + call.function.arguments")
+    )
+    assert tokenizer().decode(learned(tokens_of(row, joins))) == 'f{"days": 5}</s>'
+    with pytest.raises(loraga.LoraGAError, match="leaves tool calls out"):
+        tokens_of(row, TEMPLATE.replace("REPLY", "{{ m.content }}</s>"))
+    thinking = REWRITERS["opens its thoughts only to generate"]
+    assert tokens_of(row, thinking) == tokens_of(row)
+    assert tokens_of(row | {"tools": [TOOLS[0]["function"]]}) == tokens_of(row | {"tools": TOOLS})
+
+
 @pytest.mark.parametrize("template", [TEMPLATE, QUIRKS["thinks in the last turn"]], ids=["plain", "thinking"])
 def test_encoding_is_linear_in_the_turns(template):
     def messages_rendered(exchanges):
@@ -204,6 +270,8 @@ def test_other_kinds_of_file():
             "'image_url'",
         ),
         ("e.jsonl.gz", "{}", "cannot be read"),
+        ("f.csv", "question,answer\na,b\nanswer,question\nd,c\n", "line 3: the header comes again"),
+        ("g.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "a completion to avoid"),
     ],
 )
 def test_what_is_ambiguous_is_refused(name, text, expected):
@@ -216,6 +284,56 @@ def test_what_is_ambiguous_is_refused(name, text, expected):
 def test_a_reply_under_another_role_is_not_left_out_in_silence(odd):
     with pytest.warns(loraga.LoraGAWarning, match="'asistant' is not a usual one"):
         tokens_of({"messages": [ASKED, odd, ASKED, ANSWERED]})
+
+
+@pytest.mark.parametrize(
+    ("row", "keys", "message"),
+    [
+        ({"question": "Rain?", "answer": None, "text": "Id 7"}, {}, "'question' is left out"),
+        ({"prompt": "Rain?", "response": "No.", "input": "In Oslo."}, {}, "'input' is left out"),
+        ({"messages": [ASKED, turn("assistant", " ")]}, {}, "turn is empty"),
+        ({"text": "A line."}, {"split": "test"}, "no splits"),
+    ],
+)
+def test_what_is_left_out_is_named(row, keys, message):
+    with pytest.warns(loraga.LoraGAWarning, match=message):
+        tokens_of(row, **keys)
+
+
+def pairs_in(name, **keys):
+    return [(example.prompt, example.response) for example in all_examples(job_for(name, **keys).data)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "question,answer\nNA,007\nQuestion,Answer,,\n",
+        'question,answer\nNA,007\n\ufeff"question","answer"\n',
+        "| question | answer |\n|---|:---:|\n| NA | 007 |\n",
+    ],
+)
+def test_a_header_s_copy_or_rule_is_no_row(text):
+    Path("rows.csv").write_text(text, encoding="utf-8")
+    assert pairs_in("rows.csv") == [("NA", "007")]
+
+
+def test_a_folder_s_text_stays_text():
+    Path("set").mkdir()
+    for name, answer in (("train", "007"), ("test", "3.50"), ("other", "1")):
+        Path(f"set/{name}.csv").write_text(f"question,answer\nNA,{answer}\n")
+    with pytest.warns(loraga.LoraGAWarning, match="other.csv"):
+        assert pairs_in("set") + pairs_in("set", split="test") == [("NA", "007"), ("NA", "3.50")]
+
+
+def test_braces_are_filled_in_wherever_they_name_a_column():
+    name = write([{"Question (en)": "Rain?", "a": "No."}])
+    assert pairs_in(name, prompt="{Question (en)} {f(x)}", response="a") == [("Rain? {f(x)}", "No.")]
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("###", "###"), (" ", " "), ('"\\n"', "\n")])
+def test_a_separator_is_taken_as_typed(typed, meant):
+    job = read_job(None, [f"data.separator={typed}"], TrainJob, model="any", data={"path": "any"})
+    assert job.data.separator == meant
 
 
 def test_a_sample_is_seeded_and_comes_from_the_whole_file():

@@ -1,5 +1,7 @@
 """Choosing the reader for a path, and the formats that need no help."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
@@ -8,14 +10,17 @@ from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, too_long
 from loraga.data.rows.tables import table_rows
 from loraga.data.spec import Data
 from loraga.data.textfiles import open_text
-from loraga.errors import LoraGAError, import_extra
+from loraga.errors import LoraGAError, import_extra, listed, warn
+
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 
 
 def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
     """`layouts` has the columns of each layout that would do. They help to find a table's header."""
-    for name in data.path:
-        path = Path(name)
-        suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if data.split != "train" and all(Path(name).is_file() for name in data.path):
+        warn(f"A file has no splits, so all of it is read, and not only {data.split!r}.")
+    for name in chain.from_iterable(_files_of_split(name, data) or [name] for name in data.path):
+        suffix = _suffix(path := Path(name))
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from json_rows(path, list(chain(*layouts)), may_be_wrapped=suffix == ".json")
         elif suffix in (".csv", ".tsv"):
@@ -30,6 +35,35 @@ def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
             )
         else:
             yield from _hub_rows(name, data)
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _files_of_split(name: str, data: Data) -> list[str]:
+    """Of a folder. `datasets` says which they are, but does not read them: it would make 7.0 of 007."""
+    if not (folder := Path(name)).is_dir():
+        return []
+    datasets = import_extra("datasets", "data")
+    with _loading(name):
+        splits = datasets.load_dataset_builder(name, data.name).config.data_files or {}
+    files = splits.get(data.split, [])
+    if not all(_suffix(Path(file)) in _SUFFIXES for file in files):
+        return []
+    known = {Path(file).name for file in chain(*splits.values())}
+    present = {path.name for path in folder.iterdir() if _suffix(path) in _SUFFIXES}
+    if others := sorted(present - known):
+        warn(f"No split of the data set {name} has {listed(others, 3)}. To read every file, give a pattern.")
+    return list(files)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the library has a different error for each way of failing
+        raise LoraGAError(f"{name}: not a data file, nor a data set that loads: {error}") from error
 
 
 def _lines(path: Path) -> Rows:
@@ -54,9 +88,7 @@ def _parquet_rows(path: Path) -> Rows:
 
 def _hub_rows(name: str, data: Data) -> Rows:
     datasets = import_extra("datasets", "data")
-    try:
+    with _loading(name):
         rows = datasets.load_dataset(name, data.name, split=data.split, streaming=True)
         for number, row in enumerate(rows, start=1):
             yield Row(f"{name}, row {number}", row)
-    except Exception as error:  # the library has a different error for each way of failing
-        raise LoraGAError(f"{name}: not a data file, nor a data set that loads: {error}") from error

@@ -55,8 +55,8 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
                 ) from error
             if cells is None:
                 return
-            if not "".join(cells).strip() or [cell.strip("\ufeff ") for cell in cells] == names:
-                continue  # a blank row, or the header again where two files were joined
+            if _is_blank(cells, style["delimiter"]) or _is_header_again(cells, names, where):
+                continue
             whole_rows = [line.count("\t") == len(header) - 1 > 0 for line in row_lines if line.strip()]
             if style["delimiter"] == "\t" and len(whole_rows) > 1 and all(whole_rows):
                 raise LoraGAError(
@@ -68,6 +68,21 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
                     f"holds {style['delimiter']!r} or a line break needs quotation marks."
                 )
             yield Row(where, by_name(zip(header, map(str.strip, cells) if padded else cells, strict=False)))
+
+
+def _is_blank(cells: list[str], delimiter: str) -> bool:
+    is_markdown_rule = delimiter == "|" and re.fullmatch(r"(\s*:?-{3,}:?\s*)+", "".join(cells))
+    return bool(is_markdown_rule) or not "".join(cells).strip()
+
+
+def _is_header_again(cells: list[str], names: list[str], where: str) -> bool:
+    """As it is where two files were joined."""
+    found, names = [bare for cell in cells if (bare := cell.strip('\ufeff" '))], list(filter(None, names))
+    if len(names) > 1:  # one word alone may be a row's text
+        found, names = list(map(folded, found)), list(map(folded, names))
+    if found != names and sorted(found) == sorted(names):
+        raise LoraGAError(f"{where}: the header comes again in another order. Give the parts as two files.")
+    return found == names
 
 
 def _check_columns(header: Row, columns: list[str]) -> None:
