@@ -18,7 +18,7 @@ from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Samples, Term, mixed
 
 EIGENPAIRS = 32
-# The core is summed in fp32, so it is positive only to about this.
+# The core is kept in fp32, so it is positive only to about this.
 CORE_ROUNDING = 1e-5
 # A faint gradient's squares underflow, which is an absolute error. A GPU may flush all below 1e-38 to zero.
 UNDERFLOW, LEAST_TRACE = 1e-35, 1e-28
@@ -71,7 +71,10 @@ class Covariance(Sketch):
             settle([self])
         v, core, trace = (tensor.to(term.like.device) for tensor in self.state)
         times_v, seen = _products(samples, v)
-        self.store([times_v.addmm_(core, v), torch.addmm(core, seen.T, seen), trace + samples.trace], term)
+        # Where rows repeat, as they do behind a pooling, an fp32 sum's errors all go one way, and the core
+        # would not stay positive. Apple's GPUs have no fp64.
+        seen = seen.float() if seen.is_mps else seen.double()
+        self.store([times_v.addmm_(core, v), core + seen.T @ seen, trace + samples.trace], term)
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
@@ -104,6 +107,8 @@ class Covariance(Sketch):
     def summarised(*stacks: Tensor) -> Iterable[Eigenpairs]:
         v, core, trace = stacks
         vectors, values = _falling(core)
+        # Rounding may leave them more than the whole.
+        values *= (trace / values.sum(-1)).nan_to_num(1).clamp(max=1)[..., None]
         return map(Eigenpairs, v.mT @ vectors, values, trace)
 
 
@@ -122,7 +127,7 @@ def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
     if weights is not None:
         seen = seen * weights
         back = (seen * weights).to(rows.dtype)
-    return mixed(back, rows).float(), seen.float()
+    return mixed(back, rows).float(), seen
 
 
 def _falling(symmetric: Tensor) -> tuple[Tensor, Tensor]:

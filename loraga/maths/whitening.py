@@ -56,4 +56,4 @@ def variance_along(pairs: Eigenpairs, rows: Tensor) -> Tensor:
 
 def share_left(pairs: Eigenpairs, whitener: Whitener) -> Tensor:
     """The share of the covariance's trace that is left after whitening."""
-    return 1 - (pairs.values * (1 - (1 + whitener.shrink) ** 2)).sum() / pairs.trace
+    return (1 - (pairs.values * (1 - (1 + whitener.shrink) ** 2)).sum() / pairs.trace).clamp(min=0)

@@ -66,6 +66,14 @@ def test_it_is_as_accurate_at_any_scale(kind, scale):
     assert (held(summed(kind, terms))[0] - true).norm() < 0.003 * true.norm()
 
 
+@pytest.mark.parametrize("width", [16, 64])
+def test_rows_that_repeat_as_behind_a_pooling(width):
+    torch.manual_seed(0)
+    terms = [Rows(dy, dy) for dy in torch.randn(2, 3, width).repeat_interleave(15_000, 1)]
+    true = true_covariance(OutputCovariance, terms)
+    assert (held(summed(OutputCovariance, terms))[0] - true).norm() < 0.003 * true.norm()
+
+
 def test_bf16_terms_give_the_same_sums():
     terms = decaying_terms(0, 100, 80, 12, 40)
     found, _ = held(summed(InputCovariance, [Rows(t.x.bfloat16(), t.dy.bfloat16()) for t in terms]))
