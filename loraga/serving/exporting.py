@@ -1,5 +1,6 @@
 """`export`: a checkpoint as an adapter that any server reads right."""
 
+import filecmp
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -71,6 +72,15 @@ def export(
 
     widest = max(update.rank for update in updates)
     rank = min(rank or widest, widest)
+    if (
+        initial
+        and rank < widest
+        and (whole := [p.path for p in source.pairs if _brings_its_weight(p, source)])
+    ):
+        raise LoraGAError(
+            f"The factors of {listed(whole)} hold the init's part of the weight, which a lower rank would "
+            "cut into. Leave rank out."
+        )
     energies = [_resize(update, rank) for update in updates]
     total = sum(whole for _, whole in energies)
     kept = sum(part for part, _ in energies) / total if total and rank < widest else 1.0
@@ -126,7 +136,16 @@ def _initial_tensors(source: Checkpoint, initial: str | Path | None) -> dict[str
     shapes = [{pair.path: (pair.a.shape, pair.b.shape) for pair in each.pairs} for each in (source, start)]
     if shapes[0] != shapes[1] or not same_size(source.config, start.config):
         raise LoraGAError(f"{start.folder} has other layers, ranks or alphas than {source.folder}.")
-    return read_adapter(start)
+    tensors, its_method = read_adapter(start), start.config.get("init_lora_weights")
+    if offsets_the_base(method):
+        is_plain = not any(tensors[pair.key("B")].any() for pair in start.pairs)
+        if is_plain or (offsets_the_base(its_method) and its_method != method):
+            raise LoraGAError(f"{start.folder} is not the start of a run of {method}, as {source.folder} is.")
+    if filecmp.cmp(start.weights, source.weights, shallow=False):
+        raise LoraGAError(
+            f"{start.folder} holds the same adapter. `initial` is the save from before training."
+        )
+    return tensors
 
 
 def _updates(
@@ -143,7 +162,7 @@ def _updates(
         layout = Layout(experts=fused.get("experts", 1), groups=pair.a.shape[0] // pair.b.shape[1])
         scaling = source.scaling(pair, fused.get("parameter", pair.path), layout.experts)
         a, b = tensors[pair.key("A")].float(), tensors[pair.key("B")].float()
-        if initial is not None:
+        if initial is not None and not _brings_its_weight(pair, source):
             a = layout.difference_form("A", a, initial[pair.key("A")].float())
             b = layout.difference_form("B", b, initial[pair.key("B")].float())
         elif b.shape[1] % (2 * layout.experts) == 0:
@@ -153,6 +172,12 @@ def _updates(
                 a, b = layout.difference_form("A", *halves_a), layout.difference_form("B", *halves_b)
         updates.append(_Update(pair, layout, scaling, layout.unpack("A", a), layout.unpack("B", b) * scaling))
     return updates
+
+
+def _brings_its_weight(pair: Pair, source: Checkpoint) -> bool:
+    """PEFT saves a targeted `lm_head` whole. The init's offset is then in that weight, and has to stay
+    there, since tied embeddings were offset with it."""
+    return f"{pair.path}.base_layer.weight" in source.others
 
 
 def _resize(update: _Update, rank: int) -> tuple[float, float]:

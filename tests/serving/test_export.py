@@ -57,12 +57,13 @@ def test_rank_compresses_by_svd_and_reports_the_share_kept(run, tmp_path):
     assert (exported.rank, exported.kept) == (3, pytest.approx(float(kept / total), rel=1e-4))
 
 
+@pytest.mark.parametrize(("target", "tied"), [("up_proj", False), ("lm_head", False), ("lm_head", True)])
 @pytest.mark.parametrize("method", ["pissa", "olora", "lora_ga"])
-def test_initial_converts_runs_that_offset_the_base(method, batches, tmp_path):
-    base = tiny.llama()
+def test_initial_converts_runs_that_offset_the_base(method, target, tied, batches, tmp_path):
+    base = tiny.llama(tie_word_embeddings=tied)
     base.save_pretrained(tmp_path / "base")
     extra = {"lora_ga_config": LoraGAConfig()} if method == "lora_ga" else {}
-    config = tiny.lora(init_lora_weights=method, target_modules=["q_proj", "up_proj"], **extra)
+    config = tiny.lora(init_lora_weights=method, target_modules=["q_proj", target], **extra)
     if extra:
         preprocess_loraga(base, config, lambda: base(**batches[0]).loss.backward())
     model = get_peft_model(base, config)
@@ -74,7 +75,42 @@ def test_initial_converts_runs_that_offset_the_base(method, batches, tmp_path):
         loraga.merge(tmp_path / "base", tmp_path / "final", tmp_path / "out")
     assert "--initial" in loraga.inspect(tmp_path / "final")
     loraga.export(tmp_path / "final", tmp_path / "out", initial=tmp_path / "initial")
-    oracle.assert_close(tiny.logits(oracle.stock_load(tiny.llama(), tmp_path / "out")), tiny.logits(model))
+    merged = type(base).from_pretrained(
+        loraga.merge(tmp_path / "base", tmp_path / "out", tmp_path / "merged")
+    )
+    for loaded in (oracle.stock_load(tiny.llama(tie_word_embeddings=tied), tmp_path / "out"), merged):
+        oracle.assert_close(tiny.logits(loaded), tiny.logits(model))
+
+
+@pytest.mark.parametrize(
+    ("start", "rank", "message"),
+    [
+        (True, None, "not the start of a run of pissa"),
+        ("olora", None, "not the start of a run of pissa"),
+        (None, None, "the same adapter"),
+        ("pissa", 2, "Leave rank out"),
+    ],
+)
+def test_a_conversion_that_cannot_be_right_is_refused(start, rank, message, batches, tmp_path):
+    def made(method):
+        config = tiny.lora(init_lora_weights=method, target_modules=["q_proj", "lm_head"])
+        return get_peft_model(tiny.llama(), config)
+
+    final = tiny.train(made("pissa"), batches)
+    final.save_pretrained(tmp_path / "final")
+    (made(start) if start else final).save_pretrained(tmp_path / "initial")
+    with pytest.raises(loraga.LoraGAError, match=message):
+        loraga.export(tmp_path / "final", tmp_path / "out", initial=tmp_path / "initial", rank=rank)
+    assert not (tmp_path / "out").exists()
+
+
+def test_what_is_left_over_from_peft_s_lora_ga_is_named_and_does_no_harm(batches, tmp_path):
+    with pytest.warns(loraga.LoraGAWarning, match="lora_ga_config"):
+        model = tiny.initialised(config=tiny.lora(lora_ga_config=LoraGAConfig(stable_gamma=64)))
+    model.save_pretrained(initial := str(tmp_path / "initial"))
+    with pytest.warns(loraga.LoraGAWarning, match="already fits the original base"):
+        tiny.train(model, batches).save_pretrained(tmp_path, path_initial_model_for_weight_conversion=initial)
+    oracle.assert_close(tiny.logits(oracle.stock_load(tiny.llama(), tmp_path)), tiny.logits(model))
 
 
 @pytest.mark.parametrize(

@@ -17,6 +17,7 @@ from loraga.adapter.split import state
 from loraga.adapter.split.containers import check_halves_match, frozen_half, split_of, splits_of
 from loraga.checkpoint.extras import read_extras, write_extras
 from loraga.distributed.sharding import gathered, is_zero3, reshard, whole
+from loraga.errors import warn
 from loraga.maths.halves import SIDES, Side
 from loraga.model.hosts import Host, PeftHost, host_of
 from loraga.model.kinds import find_targets, target_of
@@ -83,6 +84,10 @@ def _save_pretrained(model: Any, *args: Any, **kwargs: Any) -> None:
         return save(model, *args, **kwargs)
     for target in targets.values():
         split_of(target).status.check_initialised()
+    if kwargs.pop("path_initial_model_for_weight_conversion", None) is not None:
+        warn(
+            "The save already fits the original base, so path_initial_model_for_weight_conversion is ignored."
+        )
     given, parameters = kwargs.get("state_dict"), adapter_parameters(model)
     # Under ZeRO-3 accelerate gathers the state on rank 0, and passes None on the other ranks.
     if (
