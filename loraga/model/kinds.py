@@ -1,6 +1,7 @@
 """One class for each kind of layer that PEFT adapts. Nothing else needs to know the kinds apart."""
 
-from functools import cached_property
+import copy
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from loraga.compat import peft_private
 from loraga.errors import LoraGAError
-from loraga.maths.halves import Layout, Side
+from loraga.maths.halves import SIDES, Layout, Side
 from loraga.maths.terms import Lookups, Rows, Whole
 from loraga.model.targets import Target, Terms, unwrapped_name
 
@@ -79,7 +80,12 @@ class Convolution(Target):
 
     @property
     def can_hold_offset(self) -> bool:
-        return self.base.groups == 1
+        return self.base.groups == 1 and _is_a_plain_convolution(self.base)
+
+    @property
+    def has_plain_factors(self) -> bool:
+        """PEFT makes them of the layer's own class."""
+        return all(_is_a_plain_convolution(self.trained(side)) for side in SIDES)
 
     def terms(self, x: Tensor, dy: Tensor) -> Terms:
         if x.ndim == len(self.base.kernel_size) + 1:
@@ -104,6 +110,26 @@ class Convolution(Target):
         for axis, (size, stride, dilation) in enumerate(geometry, start=2):
             x = x.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         return x.movedim(1, 1 + len(geometry)).reshape(-1, self.d_in)
+
+
+def _is_a_plain_convolution(conv: Any) -> bool:
+    """A subclass may standardise its weight, pad or add an activation, or only cast. A trial tells."""
+    if type(conv).forward.__module__ == nn.Conv2d.__module__:
+        return True
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0), device="cpu")
+    twin = copy.copy(conv)  # with weights of its own, since the real ones may be zero or sharded
+    weight = draw(conv.out_channels, conv.in_channels // conv.groups, *conv.kernel_size)
+    twin._parameters = conv._parameters | {"weight": weight, "bias": None}
+    x = draw(
+        1,
+        conv.in_channels,
+        *(size * step + 1 for size, step in zip(conv.kernel_size, conv.dilation, strict=True)),
+    )
+    try:
+        found, plain = type(conv).forward(twin, x), conv._conv_forward(x, weight, None)
+        return found.shape == plain.shape and torch.allclose(found, plain)
+    except Exception:  # it is the user's code, and may need anything
+        return False
 
 
 class BareParameter(Target):

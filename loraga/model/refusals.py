@@ -10,7 +10,7 @@ from torch import nn
 from loraga.checkpoint.record import UNSUPPORTED_VARIANTS, offsets_the_base
 from loraga.compat import peft_private
 from loraga.distributed.sharding import is_zero3, local
-from loraga.errors import LoraGAError, listed
+from loraga.errors import LoraGAError, listed, warn
 from loraga.model.targets import Target
 from loraga.model.weights import is_plain
 
@@ -23,6 +23,8 @@ def check_config(config: Any) -> None:
             f"init_lora_weights={config.init_lora_weights!r} is another initialisation, and may offset the "
             "base weights. Start from the original base model, with init_lora_weights=True."
         )
+    if getattr(config, "lora_ga_config", None):
+        warn("lora_ga_config is for PEFT's own init, and is ignored. Pass direction=, scale= and gamma=.")
     for field in (*UNSUPPORTED_VARIANTS, "megatron_config", "target_modules_to_tie"):
         if getattr(config, field, None):
             option = "ensure_weight_tying on LoRA targets" if field == "target_modules_to_tie" else field
@@ -47,10 +49,10 @@ def check_layers(targets: list[Target]) -> None:
             )
         if (variant := peft_private.variant_name(target.layer, target.adapter)) not in (None, "DoRA"):
             raise LoraGAError(f"{target.name} uses {variant}; only plain LoRA and DoRA are supported.")
-        if target.is_linear and not isinstance(target.trained("A"), nn.Linear):
+        if not target.has_plain_factors:
             raise LoraGAError(
-                f"{target.name} is a {type(target.layer).__name__} whose factors are not nn.Linear. "
-                "Take it out of target_modules."
+                f"{target.name} is a {type(target.base).__name__} whose factors are not nn.Linear or plain "
+                "convolutions, so its update is not their product. Take it out of target_modules."
             )
 
 
@@ -97,7 +99,7 @@ def check_weights_mode(base_model: nn.Module, targets: list[Target]) -> None:
 def _why_not_in_weights(target: Target, *, tied: bool, head: Any) -> str | None:
     layer, weight = target.layer, target.weight
     if not target.can_hold_offset:
-        return "only linear layers and ungrouped convolutions can hold the offset"
+        return "only linear layers and plain, ungrouped convolutions can hold the offset"
     if not is_plain(weight):
         return "it is quantised, and quantising the offset would destroy the weights"
     reasons = {

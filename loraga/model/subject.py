@@ -7,6 +7,7 @@ from typing import Any
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from peft.tuners.tuners_utils import cast_adapter_dtype
 from torch import nn
+from transformers.pytorch_utils import Conv1D
 
 from loraga.distributed.sharding import fsdp_modules
 from loraga.errors import LoraGAError, suggest
@@ -132,11 +133,24 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
 
 
 def _default_config(base: nn.Module) -> LoraConfig:
-    config = LoraConfig(**PAPER_LORA, modules_to_save=heads.modules_to_save(base))
-    # "all-linear" would list a CTC head too, and PEFT would then look for embeddings to save, and fail.
-    if "lm_head" in (config.modules_to_save or []):
-        linear = {name for name, module in base.named_modules() if isinstance(module, nn.Linear)}
-        config.target_modules = linear - {"lm_head"}
+    saved = heads.modules_to_save(base) or []
+    config = LoraConfig(**PAPER_LORA, modules_to_save=saved or None)
+    left = {
+        path: module
+        for path, module in base.named_modules()
+        if not any(f".{name}." in f".{path}." for name in saved)
+    }
+    linear = {path for path, module in left.items() if isinstance(module, nn.Linear | Conv1D)}
+    convolutions = {
+        path
+        for path, module in left.items()
+        if type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and module.groups == 1
+    }
+    if not linear:  # as in a ResNet
+        return replace(config, target_modules=convolutions) if convolutions else LoraConfig(**PAPER_LORA)
+    # Outside transformers' usual tasks, "all-linear" would list a saved head too.
+    if "lm_head" in saved or (saved and not heads.is_task_model(base)):
+        config.target_modules = linear
     return config
 
 

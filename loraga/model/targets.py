@@ -54,6 +54,10 @@ class Target(ABC):
     def can_hold_offset(self) -> bool:
         return False
 
+    @property
+    def has_plain_factors(self) -> bool:
+        return not self.is_linear or isinstance(self.trained("A"), nn.Linear)
+
     @cached_property
     def layout(self) -> Layout:
         return Layout()

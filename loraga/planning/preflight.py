@@ -15,11 +15,14 @@ from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.model import refusals, weights
 from loraga.model.heads import unsaved_new_modules
+from loraga.model.hosts import is_from
 from loraga.model.subject import Subject
 from loraga.model.targets import unwrapped_name
 from loraga.model.topology import Topology, check_ranks_agree
 from loraga.recipes import RECIPES
 from loraga.settings import Settings
+
+_SAVE_THEIR_OWN = ("sentence_transformers", "lightning", "pytorch_lightning")
 
 
 def check_fresh(subject: Subject) -> None:
@@ -75,7 +78,10 @@ def check_can_run(subject: Subject) -> None:
 
 def warn_of_unsaved_parameters(subject: Subject) -> None:
     saved = ("lora_", "modules_to_save.", "trainable_tokens_") + ("bias",) * (subject.config.bias != "none")
-    parameters = subject.base_model.named_parameters()
+    # Some libraries save what is around the model too.
+    saves_it_all = any(is_from(subject.runner, name) for name in _SAVE_THEIR_OWN)
+    model = subject.base_model if saves_it_all or subject.runner is subject.host.model else subject.runner
+    parameters = model.named_parameters()
     if lost := [
         name for name, p in parameters if p.requires_grad and not any(part in name for part in saved)
     ]:
@@ -85,7 +91,7 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
         )
     if drifting := [
         unwrapped_name(name)
-        for name, module in subject.base_model.named_modules()
+        for name, module in model.named_modules()
         if "running_mean" in dict(module.named_buffers(recurse=False))
         and getattr(module, "momentum", 0) != 0
         and not any(part in name for part in ("modules_to_save.", "original_module"))
@@ -96,7 +102,7 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
         )
     if new := unsaved_new_modules(subject.base_model):
         warn(
-            f"The checkpoint is of another kind of model, so {listed(new, 3)} may start random on each load, "
+            f"The base's checkpoint seems to lack them, so {listed(new, 3)} may start random on each load, "
             "and a saved adapter would then give other outputs. List them in modules_to_save."
         )
 

@@ -71,7 +71,9 @@ class MergePlan:
             _unwrapped(key) for key in (*self._saved, *self._token_rows)
         ]
         renaming = self._files.match_by_name(keys)
-        in_blocks = all(re.search(r"\.\d+\.", key) for key in keys) and not any(p.is_embedding for p in pairs)
+        in_blocks = all(re.search(r"\.\d+\..+\.", key) for key in keys) and not any(
+            p.is_embedding for p in pairs
+        )
         if renaming is not None and (in_blocks or not self._files.is_of_transformers):
             self._renaming = renaming
             return
@@ -166,8 +168,9 @@ class MergePlan:
             # The BART family's buffer, which PEFT does not save, and transformers resizes with zeros.
             for piece in self._find("final_logits_bias"):
                 self.outputs[piece.entry.key].new_width = entry.shape[0]
-        elif shape[1:] == entry.shape[1:] and shape[0] == structure.labels:
-            modelconfig.set_labels(config, {str(label): f"LABEL_{label}" for label in range(entry.shape[0])})
+        elif shape[1:] == entry.shape[1:] and structure.labels in (shape[0], shape[0] - 1):
+            count = entry.shape[0] - shape[0] + structure.labels  # DETR has one more class, for no object
+            modelconfig.set_labels(config, {str(label): f"LABEL_{label}" for label in range(count)})
         else:
             raise LoraGAError(f"The adapter's {key} has shape {entry.shape}, and the base's {shape}.")
 

@@ -72,7 +72,10 @@ def test_the_default_config_saves_a_head_of_any_name(cls, labels, tmp_path):
 )
 def test_a_new_head_that_would_not_be_saved_is_named(saved_as, kept, warns, tmp_path, recwarn):
     """PEFT's task type knows only a few heads' names."""
-    tiny.built(saved_as, copy.deepcopy(T5)).save_pretrained(tmp_path)
+    saved = tiny.built(saved_as, copy.deepcopy(T5))
+    if saved_as is hf.T5ForSequenceClassification:
+        torch.nn.init.constant_(saved.classification_head.out_proj.bias, 0.01)  # as if trained
+    saved.save_pretrained(tmp_path)
     config = tiny.lora(task_type="SEQ_CLS", target_modules=["q", "v"], modules_to_save=kept)
 
     def load():

@@ -1,0 +1,114 @@
+"""Convolutional networks and other models whose class does not tell of their head."""
+
+from collections import OrderedDict
+
+import pytest
+import torch
+import transformers as hf
+from peft import get_peft_model
+from torch import nn
+
+import loraga
+from tests import oracle, tiny
+
+PICTURES = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+DATA = [(PICTURES, torch.arange(4))] * 2
+
+
+def loss_fn(model, batch):
+    return nn.functional.cross_entropy(model(batch[0]), batch[1])
+
+
+def network(head_seed=0, conv=nn.Conv2d, norm=nn.Identity):
+    torch.manual_seed(0)
+    parts = OrderedDict(stem=nn.Conv2d(3, 16, 3), act=nn.ReLU(), conv=conv(16, 16, 3))
+    parts |= {"pool": nn.AdaptiveAvgPool2d(1), "norm": norm(16), "flat": nn.Flatten()}
+    torch.manual_seed(head_seed)
+    return nn.Sequential(parts | {"fc": nn.Linear(16, 5)})
+
+
+def initialised(base, data=DATA, **options):
+    return loraga.init(base, data, len(data), loss_fn=loss_fn, **options)
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_new_head_on_a_plain_model_is_saved_or_named(recipe, tmp_path):
+    model = initialised(network(), recipe=recipe)
+    assert set(oracle.factors(model)) == {"stem", "conv"}
+    tiny.train_with(model, DATA, *loraga.create_optimizer(model, 2), loss_fn=loss_fn).save_pretrained(
+        tmp_path
+    )
+    for loaded in (oracle.stock_load(network(1), tmp_path), loraga.resume(network(1), tmp_path)):
+        oracle.assert_close(loaded(PICTURES), model(PICTURES))
+    for targets in (["conv"], ["conv", "fc"]):
+        with pytest.warns(loraga.LoraGAWarning, match="fc may start random"):
+            initialised(network(), recipe=recipe, lora_config=tiny.lora(target_modules=targets, r=2))
+
+
+@pytest.mark.filterwarnings("error:.*may start random")
+def test_a_trained_head_is_not_taken_for_a_new_one():
+    base = tiny.train(network(), DATA, loss_fn, rate=1)
+    assert initialised(base.requires_grad_()).peft_config["default"].modules_to_save is None
+
+
+def test_a_detector_with_new_labels_is_saved_and_merged(tmp_path):
+    config = hf.YolosConfig(
+        **tiny.SIZES, image_size=[16, 16], patch_size=8, num_detection_tokens=2, num_labels=9
+    )
+    tiny.built(hf.YolosForObjectDetection, config).save_pretrained(base := tmp_path / "base")
+    model = hf.YolosForObjectDetection.from_pretrained(base, num_labels=4, ignore_mismatched_sizes=True)
+
+    def loss(model, batch):
+        return nn.functional.cross_entropy(model(batch[0]).logits[:, 0], batch[1])
+
+    model = tiny.train(loraga.init(model, DATA, 2, loss_fn=loss), DATA, loss).eval()
+    model.save_pretrained(run := tmp_path / "run")
+    merged = hf.YolosForObjectDetection.from_pretrained(loraga.merge(base, run, tmp_path / "merged"))
+    assert merged.config.num_labels == 4
+    oracle.assert_close(merged(PICTURES).logits, model(PICTURES).logits)
+
+
+class Casting(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight.to(x.dtype), self.bias)
+
+
+class Standardised(nn.Conv2d):
+    def forward(self, x):
+        return self._conv_forward(x, self.weight - self.weight.mean((1, 2, 3), keepdim=True), self.bias)
+
+
+class Padding(nn.Conv2d):
+    def forward(self, x):
+        return super().forward(nn.functional.pad(x, (1, 1, 1, 1)))
+
+
+def test_a_convolution_s_subclass_is_judged_by_what_it_computes(tmp_path):
+    config = tiny.lora(target_modules=["conv"], modules_to_save=["fc"])
+    for conv in (Standardised, Padding):
+        with (
+            oracle.unchanged(base := network(conv=conv)),
+            pytest.raises(loraga.LoraGAError, match=conv.__name__),
+        ):
+            initialised(base, lora_config=config)
+    model = tiny.train(initialised(network(conv=Casting), lora_config=config), DATA, loss_fn)
+    model.save_pretrained(tmp_path)
+    oracle.assert_close(oracle.stock_load(network(conv=Casting), tmp_path)(PICTURES), model(PICTURES))
+
+
+def test_a_norm_that_is_held_in_eval_mode_stays_so():
+    """In training mode it could not take a batch of one."""
+    base, data = network(norm=nn.BatchNorm2d), [(PICTURES[:1], torch.tensor([2]))]
+    base.norm.eval()
+    found = oracle.factors(initialised(base, data))["conv"]
+    expected = oracle.factors(initialised(network(), data))["conv"]
+    oracle.assert_close(found[0][0], expected[0][0], 1e-3)
+
+
+def test_what_trains_around_a_peft_model_is_named():
+    backbone = get_peft_model(network()[:4], tiny.lora(target_modules=["conv"]))
+    model = nn.Sequential(backbone, nn.BatchNorm2d(16), nn.Flatten(), nn.Linear(16, 5))
+    with pytest.warns(loraga.LoraGAWarning) as caught:
+        initialised(model)
+    said = " ".join(str(each.message) for each in caught)
+    assert "leaves them out: 1.weight, 1.bias, 3.weight" in said and "running statistics of 1 " in said
