@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from loraga.data.rows.jsonfiles import with_numbers
@@ -91,7 +92,7 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     rest = with_numbers({key: value for key, value in turn.items() if value is not None and key != "content"})
     if rest.get("weight", 1) not in (0, 1):
         raise LoraGAError(f"a turn's weight must be 0 or 1, not {rest['weight']!r:.40}.")
-    if "function_call" in rest:  # OpenAI's older form
+    if rest.get("function_call"):  # OpenAI's older form
         rest.setdefault("tool_calls", [_wrapped(rest["function_call"])])
     # OpenAI's arguments are JSON in a string, which a template would encode a second time.
     rest, content = _with_arguments(rest, _as_mapping), turn.get("content")
@@ -109,8 +110,10 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_mapping(arguments: Any) -> Any:
-    is_json = isinstance(arguments, str) and arguments.lstrip().startswith("{")
-    return _decoded(arguments, "arguments") if is_json else arguments
+    with suppress(TypeError, ValueError, RecursionError):  # any other text stays as it is
+        if isinstance(decoded := json.loads(arguments), dict):
+            return decoded
+    return arguments
 
 
 def _text_part(part: Any) -> str:

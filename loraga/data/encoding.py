@@ -100,6 +100,8 @@ def _with_calls_it_writes(messages: Messages, render: Render) -> Messages:
         text = render(messages)
     except LoraGAError:  # most templates take a call's arguments as a mapping, but a few only as JSON
         text = render(messages := with_arguments_as_text(messages))
+    if not any(turn.get("tool_calls") and turn.get("weight", 1) for turn in messages):
+        return messages
     without = None
     with suppress(LoraGAError):  # a template that knows calls may insist on them
         without = render([{key: turn[key] for key in turn.keys() - {"tool_calls"}} for turn in messages])

@@ -126,8 +126,8 @@ def _by_keys(data: Data, row: Row) -> Example:
 def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
     if not any(turn["role"] == "assistant" for turn in messages):
         raise LoraGAError("it has no message with the role 'assistant', so nothing to learn from.")
-    if (system := _optional(row, "system")) and messages[0]["role"] != "system":
-        messages = [_turn("system", system), *messages]
+    if isinstance(system := row.get("system"), str) and system and messages[0]["role"] != "system":
+        messages = [_turn("system", as_text(system, "system")), *messages]
     return Example(row.where, messages=messages, tools=read_tools(row.get("tools")))
 
 

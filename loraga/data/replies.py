@@ -16,6 +16,7 @@ Messages = list[dict[str, Any]]
 Render = Callable[..., str]
 Span = tuple[int, int]
 _MARK = "\ue000\U0010fffd"  # for private use, so no template writes it
+_TURN_S_END = 16  # characters after a reply that tell it has ended. More could reach into the next header
 _REWRITTEN = "the chat template rewrites a reply, so the prompts cannot be masked"
 
 
@@ -82,7 +83,7 @@ def _by_marks(text: str, messages: Messages, turns: list[int], render: Render) -
             end = len(text) - len(after) if text.endswith(after) else -1
         else:
             reply = messages[turn]["content"].strip()
-            end = text.find(after, start + len(reply) * text.startswith(reply, start))
+            end = text.find(after[:_TURN_S_END], start + len(reply) * text.startswith(reply, start))
         if end < start:
             raise LoraGAError(_REWRITTEN)
         yield start, end

@@ -14,6 +14,7 @@ from loraga.errors import LoraGAError, suggest
 from loraga.model import heads, refusals
 from loraga.model.hosts import Host, find_host, is_from
 from loraga.model.kinds import find_targets
+from loraga.model.new_modules import modules_to_save
 from loraga.model.snapshot import own_random_state
 from loraga.model.targets import Target
 from loraga.model.weights import is_plain
@@ -133,7 +134,7 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
 
 
 def _default_config(base: nn.Module) -> LoraConfig:
-    saved = heads.modules_to_save(base) or []
+    saved = modules_to_save(base) or []
     config = LoraConfig(**PAPER_LORA, modules_to_save=saved or None)
     left = {
         path: module

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from statistics import median
 
 from loraga.checkpoint.record import Terrain
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, warn
+from loraga.model import norms
 from loraga.model.heads import is_task_model
 from loraga.model.subject import Subject
 
@@ -97,6 +98,11 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if record.split:  # it errs low on a classifier as it is, so every token counts
         rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
         return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
+    if norms.any_trains(subject.runner):
+        warn(
+            "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, "
+            "or put the norms alone in eval mode before the init, and keep them so."
+        )
     seen = _counted_tokens(terrain) * record.report.batches_used
     rate *= WHITENED_STEP
     if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears

@@ -14,6 +14,7 @@ from loraga.compat import peft_private
 from loraga.compat.torch_private import is_compiled
 from loraga.distributed.sharding import has_master_copy
 from loraga.errors import LoraGAError
+from loraga.model.norms import held_in_eval_mode
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
 
@@ -61,7 +62,10 @@ class Taps:
     def attached(self) -> Iterator[None]:
         subject = self._subject
         subject.activate()
-        _set_as_in_training(subject)
+        held = held_in_eval_mode(subject.runner)
+        subject.runner.train()  # as in training; transformers also checkpoints only in this mode
+        for norm in held:
+            norm.eval()
         with ExitStack() as hooks:
             if any(map(is_compiled, subject.runner.modules())):  # each layer's hooks would recompile it
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
@@ -155,15 +159,6 @@ class Taps:
         if isinstance(y, Tensor) and y.is_floating_point() and not y.requires_grad:
             return _Tap.apply(y, self._anchor, None, None)
         return y
-
-
-def _set_as_in_training(subject: Subject) -> None:
-    """transformers also checkpoints only in this mode. A norm that the user holds in eval mode stays so."""
-    norms = [module for module in subject.runner.modules() if getattr(module, "track_running_stats", False)]
-    held = [norm for norm in norms if not norm.training and any(t.base.training for t in subject.targets)]
-    subject.runner.train()
-    for norm in held:
-        norm.eval()
 
 
 def _others(layer: Any, adapter: str) -> list[str]:

@@ -139,6 +139,10 @@ SAME_AS = {
         {"messages": [ASKED, ANSWERED | {"train": False}, ASKED, ANSWERED]},
         [ASKED, ANSWERED | {"weight": 0}, ASKED, ANSWERED],
     ),
+    "an empty call": (
+        {"messages": [ASKED, ANSWERED | {"function_call": ""}], "system": {}},
+        [ASKED, ANSWERED],
+    ),
     "an empty history": ({"instruction": "Rain?", "output": "No.", "history": "[]"}, [ASKED, ANSWERED]),
     "text parts": (
         {"messages": [turn("user", [{"type": "text", "text": "Rain?"}]), ANSWERED]},
@@ -217,6 +221,14 @@ def test_a_reply_is_learned_as_the_template_rewrites_it():
     assert tokenizer().decode(learned(tokens_of(row, template))) == "No.</s>" * 2
 
 
+def test_a_reply_may_bring_thoughts_of_its_own():
+    template = REWRITERS["opens its thoughts only to generate"].replace(
+        "REPLY", "{{ '(none)' if '[' not in m.content }}REPLY"
+    )
+    row = {"messages": [ASKED, ANSWERED, ASKED, turn("assistant", "[dry]No.")]}
+    assert tokenizer().decode(learned(tokens_of(row, template))) == "No.</s>[dry]No.</s>"
+
+
 def test_tool_calls_fit_the_template_or_are_refused():
     row = {"messages": CALLED[:2]}
     joins = TEMPLATE.replace(
@@ -225,6 +237,11 @@ def test_tool_calls_fit_the_template_or_are_refused():
     assert tokenizer().decode(learned(tokens_of(row, joins))) == 'f{"days": 5}</s>'
     with pytest.raises(loraga.LoraGAError, match="leaves tool calls out"):
         tokens_of(row, TEMPLATE.replace("REPLY", "{{ m.content }}</s>"))
+    unlearned = {"messages": [ASKED, CALLED[1] | {"weight": 0}, CALLED[2], ANSWERED]}
+    assert (
+        tokenizer().decode(learned(tokens_of(unlearned, TEMPLATE.replace("REPLY", "{{ m.content }}"))))
+        == "No."
+    )
     thinking = REWRITERS["opens its thoughts only to generate"]
     assert tokens_of(row, thinking) == tokens_of(row)
     assert tokens_of(row | {"tools": [TOOLS[0]["function"]]}) == tokens_of(row | {"tools": TOOLS})
@@ -323,6 +340,14 @@ def test_a_folder_s_text_stays_text():
         Path(f"set/{name}.csv").write_text(f"question,answer\nNA,{answer}\n")
     with pytest.warns(loraga.LoraGAWarning, match="other.csv"):
         assert pairs_in("set") + pairs_in("set", split="test") == [("NA", "007"), ("NA", "3.50")]
+
+
+def test_a_folder_s_own_reader_options_are_followed():
+    Path("set").mkdir()
+    Path("set/train.txt").write_text("One\nline.\n\nTwo.")
+    options = "config_name: default\n  data_files: train.txt\n  sample_by: paragraph"
+    Path("set/README.md").write_text(f"---\nconfigs:\n- {options}\n---\n")
+    assert [example.text for example in all_examples(job_for("set").data)] == ["One\nline.", "Two."]
 
 
 def test_braces_are_filled_in_wherever_they_name_a_column():

@@ -51,6 +51,15 @@ def test_a_trained_head_is_not_taken_for_a_new_one():
     assert initialised(base.requires_grad_()).peft_config["default"].modules_to_save is None
 
 
+@pytest.mark.filterwarnings("error:.*may start random")
+def test_a_ranker_s_one_bias_may_have_stayed_at_zero(tmp_path):
+    tiny.bert(num_labels=1).save_pretrained(tmp_path)
+    base = hf.BertForSequenceClassification.from_pretrained(tmp_path)
+    data = [{"input_ids": batch["input_ids"], "labels": torch.ones(2)} for batch in tiny.batches()]
+    assert not base.classifier.bias.any()
+    tiny.initialised(base, data, tiny.lora(target_modules=["query"]))
+
+
 def test_a_detector_with_new_labels_is_saved_and_merged(tmp_path):
     config = hf.YolosConfig(
         **tiny.SIZES, image_size=[16, 16], patch_size=8, num_detection_tokens=2, num_labels=9
@@ -103,6 +112,17 @@ def test_a_norm_that_is_held_in_eval_mode_stays_so():
     found = oracle.factors(initialised(base, data))["conv"]
     expected = oracle.factors(initialised(network(), data))["conv"]
     oracle.assert_close(found[0][0], expected[0][0], 1e-3)
+
+
+@pytest.mark.parametrize("in_eval_mode", ["act", "norm", ""])
+def test_only_a_norm_that_trains_is_warned_of(in_eval_mode, recwarn):
+    """One whose whole module is in eval mode may just have been loaded so, beside a new layer."""
+    base, is_held = network(norm=nn.BatchNorm2d), in_eval_mode == "norm"
+    base.get_submodule(in_eval_mode).eval()
+    base.conv.train()
+    loraga.create_optimizer(initialised(base, recipe="whitened"), 8)
+    said = " ".join(str(each.message) for each in recwarn)
+    assert ["running statistics" in said, "Where BatchNorm trains" in said] == [not is_held] * 2
 
 
 def test_what_trains_around_a_peft_model_is_named():

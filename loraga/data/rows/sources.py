@@ -13,6 +13,8 @@ from loraga.data.textfiles import open_text
 from loraga.errors import LoraGAError, import_extra, listed, warn
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
+# A folder's README may set any others, and then only `datasets` can read it.
+_NOT_READER_OPTIONS = {"name", "version", "description", "data_dir", "data_files", "sep", "delimiter"}
 
 
 def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
@@ -47,9 +49,11 @@ def _files_of_split(name: str, data: Data) -> list[str]:
         return []
     datasets = import_extra("datasets", "data")
     with _loading(name):
-        splits = datasets.load_dataset_builder(name, data.name).config.data_files or {}
+        config = datasets.load_dataset_builder(name, data.name).config
+    splits, usual = config.data_files or {}, vars(type(config)())
     files = splits.get(data.split, [])
-    if not all(_suffix(Path(file)) in _SUFFIXES for file in files):
+    has_options = any(vars(config).get(key) != usual[key] for key in usual.keys() - _NOT_READER_OPTIONS)
+    if has_options or not all(_suffix(Path(file)) in _SUFFIXES for file in files):
         return []
     known = {Path(file).name for file in chain(*splits.values())}
     present = {path.name for path in folder.iterdir() if _suffix(path) in _SUFFIXES}
