@@ -42,4 +42,8 @@ class DigitsHead(Classifier):
         return {"pixel_values": ((grey - self.MEAN) / self.SPREAD).repeat(1, 3, 1, 1), "labels": rows[:, -1]}
 
     def _pretrained(self, **options: Any) -> Any:
-        return Task._pretrained(self, num_labels=10, ignore_mismatched_sizes=True, **options)
+        model = Task._pretrained(self, num_labels=10, ignore_mismatched_sizes=True, **options)
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):  # it stays in eval mode, as it was loaded
+                vars(module)["train"] = lambda mode=True: None
+        return model
