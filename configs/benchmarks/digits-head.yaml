@@ -9,6 +9,6 @@ arms:
   lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 32}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}, seeds: [0, 1, 2]}
   rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}

@@ -1,12 +1,11 @@
 """OpenAI's and ShareGPT's turns, as chat templates take them."""
 
 import json
-from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from loraga.data.rows.jsonfiles import with_numbers
 from loraga.data.rows.row import TWO_VALUES, by_name, folded
+from loraga.data.toolcalls import as_tool, with_arguments_as_mappings, wrapped
 from loraga.data.values import as_text
 from loraga.errors import LoraGAError, warn
 
@@ -28,35 +27,7 @@ def read_tools(tools: Any) -> list[Any] | None:
         return None
     if not isinstance(tools := with_numbers(_decoded(tools, "tools")), list):
         raise LoraGAError(f"'tools' must be a list, not {tools!r:.40}.")
-    # ShareGPT lists the functions bare.
-    return [_wrapped(tool) if isinstance(tool, dict) and _is_bare(tool) else tool for tool in tools] or None
-
-
-def with_arguments_as_text(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    def as_json(arguments: Any) -> str:
-        return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-
-    return [_with_arguments(turn, as_json) for turn in messages]
-
-
-def _with_arguments(turn: dict[str, Any], convert: Callable[[Any], Any]) -> dict[str, Any]:
-    def converted(call: Any) -> Any:
-        if not isinstance(call, dict):
-            return call
-        if "function" in call:
-            return call | {"function": converted(call["function"])}
-        return call | {"arguments": convert(call["arguments"])} if "arguments" in call else call
-
-    calls = turn.get("tool_calls")
-    return turn | {"tool_calls": list(map(converted, calls))} if isinstance(calls, list) else turn
-
-
-def _wrapped(function: Any) -> dict[str, Any]:
-    return {"type": "function", "function": function}
-
-
-def _is_bare(tool: dict[str, Any]) -> bool:
-    return "name" in tool and not tool.keys() & {"type", "function"}
+    return list(map(as_tool, tools)) or None
 
 
 def _with_usual_keys(turn: Any) -> dict[str, Any]:
@@ -82,7 +53,7 @@ def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     speaker, weight = as_text(turn["from"], "from").lower(), turn.get("weight")
     if speaker == "function_call":
         calls = _decoded(turn.get("value"), "value")
-        calls = list(map(_wrapped, calls if isinstance(calls, list) else [calls]))
+        calls = list(map(wrapped, calls if isinstance(calls, list) else [calls]))
         return {"role": "assistant", "tool_calls": calls, "weight": weight}
     content = turn.get("value", turn.get("content"))
     return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content, "weight": weight}
@@ -93,9 +64,8 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     if rest.get("weight", 1) not in (0, 1):
         raise LoraGAError(f"a turn's weight must be 0 or 1, not {rest['weight']!r:.40}.")
     if rest.get("function_call"):  # OpenAI's older form
-        rest.setdefault("tool_calls", [_wrapped(rest["function_call"])])
-    # OpenAI's arguments are JSON in a string, which a template would encode a second time.
-    rest, content = _with_arguments(rest, _as_mapping), turn.get("content")
+        rest.setdefault("tool_calls", [wrapped(rest["function_call"])])
+    rest, content = with_arguments_as_mappings(rest), turn.get("content")
     if isinstance(content, list):
         content = "".join(map(_text_part, content))
     elif content is None and rest.get("tool_calls"):
@@ -107,13 +77,6 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     if role == "assistant" and rest.get("weight", 1) and not (content.strip() or rest.get("tool_calls")):
         warn("An assistant's turn is empty, so the model will learn to give no reply there.")
     return rest | {"role": role, "content": content}
-
-
-def _as_mapping(arguments: Any) -> Any:
-    with suppress(TypeError, ValueError, RecursionError):  # any other text stays as it is
-        if isinstance(decoded := json.loads(arguments), dict):
-            return decoded
-    return arguments
 
 
 def _text_part(part: Any) -> str:

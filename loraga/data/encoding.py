@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from loraga.data.chats import with_arguments_as_text
 from loraga.data.replies import Messages, Render, reply_spans
+from loraga.data.toolcalls import with_arguments_as_text
 from loraga.errors import LoraGAError
 from loraga.statistics.batches import IGNORED_LABEL
 

@@ -144,16 +144,14 @@ def _named(response: str, classes: list[str] | None) -> str:
 
 
 def _filled(template: str, row: Row) -> str:
-    if is_template(template):
-        return _BRACES.sub(lambda match: _cell_or_text(match, row), template)
+    def is_column(braces: re.Match[str]) -> bool:
+        return bool(_PLACEHOLDER.fullmatch(braces[0])) or braces[1] in row
+
+    if any(map(is_column, _BRACES.finditer(template))):
+        return _BRACES.sub(lambda m: _or_empty(row[m[1]], m[1]) if is_column(m) else m[0], template)
     if not (text := as_text(row[template], template)).strip():
         raise LoraGAError(f"{template!r} is empty. Fill it in, or delete the row.")
     return text
-
-
-def _cell_or_text(braces: re.Match[str], row: Row) -> str:
-    is_column = _PLACEHOLDER.fullmatch(braces[0]) or braces[1] in row
-    return _or_empty(row[braces[1]], braces[1]) if is_column else braces[0]
 
 
 def _optional(row: Row, column: str) -> str:

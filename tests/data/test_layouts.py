@@ -353,6 +353,13 @@ def test_a_folder_s_own_reader_options_are_followed():
 def test_braces_are_filled_in_wherever_they_name_a_column():
     name = write([{"Question (en)": "Rain?", "a": "No."}])
     assert pairs_in(name, prompt="{Question (en)} {f(x)}", response="a") == [("Rain? {f(x)}", "No.")]
+    with pytest.raises(loraga.LoraGAError, match="is no column"):
+        pairs_in(name, prompt="{Question (de)}", response="a")
+
+
+def test_a_cell_that_starts_with_a_long_rule_is_text():
+    Path("rows.csv").write_text(f"question|answer\n{'-' * 200}|No.\n")
+    assert pairs_in("rows.csv") == [("-" * 200, "No.")]
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("###", "###"), (" ", " "), ('"\\n"', "\n")])

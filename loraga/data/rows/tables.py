@@ -71,8 +71,9 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
 
 
 def _is_blank(cells: list[str], delimiter: str) -> bool:
-    is_markdown_rule = delimiter == "|" and re.fullmatch(r"(\s*:?-{3,}:?\s*)+", "".join(cells))
-    return bool(is_markdown_rule) or not "".join(cells).strip()
+    """Or the rule under a Markdown table's header."""
+    filled = [bare for cell in cells if (bare := cell.strip())]
+    return all(delimiter == "|" and re.fullmatch(":?-{3,}:?", cell) for cell in filled)
 
 
 def _is_header_again(cells: list[str], names: list[str], where: str) -> bool:
