@@ -6,7 +6,7 @@ from typing import Any
 from loraga.data.rows.jsonfiles import with_numbers
 from loraga.data.rows.row import TWO_VALUES, by_name, folded
 from loraga.data.toolcalls import as_tool, with_arguments_as_mappings, wrapped
-from loraga.data.values import as_text
+from loraga.data.values import as_text, is_missing
 from loraga.errors import LoraGAError, warn
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
@@ -23,7 +23,7 @@ def read_chat(messages: Any, column: str) -> list[dict[str, Any]]:
 
 
 def read_tools(tools: Any) -> list[Any] | None:
-    if not tools or tools != tools:
+    if not tools or is_missing(tools):
         return None
     if not isinstance(tools := with_numbers(_decoded(tools, "tools")), list):
         raise LoraGAError(f"'tools' must be a list, not {tools!r:.40}.")

@@ -8,11 +8,12 @@ from typing import Any
 from loraga.data.chats import read_chat, read_tools
 from loraga.data.rows.row import Row
 from loraga.data.spec import Data
-from loraga.data.values import as_text
+from loraga.data.values import as_text, is_missing
 from loraga.errors import LoraGAError, listed, warn
 
 _PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
 _BRACES = re.compile(r"\{([^{}]+)\}")  # with anything else inside they are text, unless that names a column
+_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as JSON or Python prints them
 # Columns that usually hold a part of what is asked.
 _OF_THE_PROMPT = ("prompt", "instruction", "question", "input", "context", "history")
 
@@ -98,8 +99,7 @@ def _standard(data: Data, row: Row) -> Example:
 
 
 def _is_filled(row: Row, column: str) -> bool:
-    value = row.get(column)
-    return bool(value) and value == value and value != "[]"
+    return not is_missing(value := row.get(column)) and bool(value) and value != "[]"
 
 
 def _by_keys(data: Data, row: Row) -> Example:
@@ -118,9 +118,15 @@ def _by_keys(data: Data, row: Row) -> Example:
             read_chat(row[response], response) if is_turns else [_turn("assistant", _filled(response, row))]
         )
         return _chat(row, asked + reply)
-    return Example(
-        row.where, prompt=_filled(prompt, row), response=_named(_filled(response, row), data.classes)
-    )
+    question, answer = _filled(prompt, row), _filled(response, row)
+    if not is_template(prompt) and _TURNS.match(question):
+        raise LoraGAError(
+            f"{prompt!r} holds a chat's turns, written out as text. Save the rows as JSON Lines, with lists. "
+            f"If it is meant as text, set data.prompt to '{{{prompt}}}', and data.response."
+        )
+    if not answer.strip():
+        raise LoraGAError(f"{response!r} is empty. Fill it in, or delete the row.")
+    return Example(row.where, prompt=question, response=_named(answer, data.classes))
 
 
 def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
@@ -159,4 +165,4 @@ def _optional(row: Row, column: str) -> str:
 
 
 def _or_empty(value: Any, column: str) -> str:
-    return "" if value is None or value != value else as_text(value, column)
+    return "" if is_missing(value) else as_text(value, column)

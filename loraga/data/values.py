@@ -7,8 +7,13 @@ from loraga.data.textfiles import NOT_TEXT
 from loraga.errors import LoraGAError
 
 
+def is_missing(value: Any) -> bool:
+    """pandas writes NaN for it."""
+    return value is None or value != value
+
+
 def as_text(value: Any, column: str) -> str:
-    if not isinstance(value, str | int | float) or isinstance(value, bool) or value != value:
+    if not isinstance(value, str | int | float) or isinstance(value, bool) or is_missing(value):
         hint = " For chats, use data.messages." if isinstance(value, list) else ""
         raise LoraGAError(f"{column!r} must be text, not {value!r:.40}.{hint}")
     if re.search("[\udc80-\udcff]", text := str(value)):

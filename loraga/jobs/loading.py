@@ -53,6 +53,8 @@ def lora_config(job: Job) -> LoraConfig:
             raise LoraGAError("lora.r and lora.lora_alpha must be above 0, and lora.lora_dropout in [0, 1).")
         if values.get("bias", "none") not in ("none", "all", "lora_only") or values.get("inference_mode"):
             raise LoraGAError("lora.bias must be none, all or lora_only, and lora.inference_mode false.")
+        if values.get("task_type") in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+            raise LoraGAError("lora.task_type names a head, and the command trains none. Use the API for it.")
         config = LoraConfig(**values)
         refusals.check_config(config)
     except LoraGAError as error:

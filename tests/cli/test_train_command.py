@@ -114,6 +114,7 @@ def test_the_user_s_rate_wins_even_if_it_is_trainer_s_default(train, capsys):
         (["train.neftune_noise_alpha=five"], "neftune_noise_alpha must be a number"),
         (["train.dataloader_num_workers=-1"], "0 or more"),
         (["lora.bias=no"], "lora.bias must be"),
+        (["lora.task_type=SEQ_CLS"], "names a head"),
         (["held_out=1"], "held_out is 1"),
         (["lora.target_modules=[nothing]"], "PEFT cannot add"),
         (["--output", "."], "already holds something"),

@@ -14,7 +14,9 @@ from loraga.data.textfiles import NOT_TEXT, open_text
 from loraga.errors import LoraGAError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-_WRAPPER = re.compile(r'\{(?:\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*,)*\s*"data"\s*:\s*(?=\[\s*\{)')
+_FLAT_ENTRY = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
+_WRAPPER = re.compile(rf'\{{(?:{_FLAT_ENTRY},)*\s*"data"\s*:\s*(?=\[\s*\{{)')
+_WRAPPER_S_END = re.compile(rf"(?:,{_FLAT_ENTRY})*\}}")
 
 
 class Number(str):
@@ -35,10 +37,9 @@ def with_numbers(value: Any) -> Any:
 def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
     with open_text(path) as file:
         text = _Text(file, path)
-        wrapped = (
-            may_be_wrapped and "data" not in map(folded, columns) and text.peek() and text.take(_WRAPPER)
-        )
-        while text.peek():
+        wrapped = may_be_wrapped and "data" not in map(folded, columns)
+        while text.peek():  # files may have been joined
+            wrapped = wrapped and text.take(_WRAPPER)  # all are, or none is
             if not text.take("["):
                 yield text.row()
                 continue
@@ -46,8 +47,8 @@ def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
                 yield text.row()
                 if not text.take(",") and text.peek() != "]":
                     raise LoraGAError(f"{text.where()}: not valid JSON: expected ',' or ']'.")
-            if wrapped:
-                return
+            if wrapped and not (text.peek() and text.take(_WRAPPER_S_END)):
+                return  # what is left belongs to the wrapper's other keys
 
 
 class _Text:

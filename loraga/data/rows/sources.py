@@ -7,7 +7,7 @@ from pathlib import Path
 
 from loraga.data.rows.jsonfiles import json_rows
 from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, too_long
-from loraga.data.rows.tables import table_rows
+from loraga.data.rows.tables import starts_with_header, table_rows
 from loraga.data.spec import Data
 from loraga.data.textfiles import open_text
 from loraga.errors import LoraGAError, import_extra, listed, warn
@@ -25,8 +25,8 @@ def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
         suffix = _suffix(path := Path(name))
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from json_rows(path, list(chain(*layouts)), may_be_wrapped=suffix == ".json")
-        elif suffix in (".csv", ".tsv"):
-            yield from table_rows(path, layouts, data.quoting, tabs=suffix == ".tsv")
+        elif suffix in (".csv", ".tsv") or (suffix == ".txt" and starts_with_header(path, layouts)):
+            yield from table_rows(path, layouts, data.quoting, tabs=suffix != ".csv")
         elif suffix == ".txt":
             yield from _lines(path)
         elif suffix == ".parquet":

@@ -24,6 +24,9 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
         lines = iter(lambda: file.readline(MOST_ROW_CHARACTERS + 1), "")
         top = list(islice(lines, MOST_LINES_ABOVE_HEADER + 1))
         last, style["delimiter"], header = _find_header(top, path, layouts, style, tabs)
+        header_width, widths = len(header), set()
+        while header and not header[-1].strip():
+            header.pop()
         names = [name.strip() for name in header]
         used = {folded(column) for columns in layouts for column in columns}
         least = max((number for number, name in enumerate(names) if folded(name) in used), default=0) + 1
@@ -67,7 +70,29 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
                     f"{where}: the row has {len(cells)} cell(s) and the header {len(header)}. A cell that "
                     f"holds {style['delimiter']!r} or a line break needs quotation marks."
                 )
-            yield Row(where, by_name(zip(header, map(str.strip, cells) if padded else cells, strict=False)))
+            # Delimiters may trail. But where the last column may be empty, one more can mean shifted cells.
+            widths.add(max(len(cells), header_width))
+            if len(widths) > 1 and least < len(header):
+                raise LoraGAError(
+                    f"{where}: this row and an earlier one have different numbers of cells. A cell that "
+                    f"holds {style['delimiter']!r} needs quotation marks."
+                )
+            if padded:
+                cells = _unpadded(cells, "".join(row_lines))
+            yield Row(where, by_name(zip(header, cells, strict=False)))
+
+
+def starts_with_header(path: Path, layouts: list[list[str]]) -> bool:
+    """Spreadsheets save a table as .txt too. One word between commas may be prose."""
+    with open_text(path) as file:
+        line = file.read(MOST_ROW_CHARACTERS).lstrip().partition("\n")[0]
+    names = {folded(cell).strip('"') for cell in re.split(f"[{''.join(DELIMITERS)}]", line)}
+    return any(names >= set(map(folded, each)) for each in layouts if len(each) > 1 or "\t" in line)
+
+
+def _unpadded(cells: list[str], written: str) -> list[str]:
+    """Space inside quotation marks is the text's own."""
+    return [cell if '"{}"'.format(cell.replace('"', '""')) in written else cell.strip() for cell in cells]
 
 
 def _is_blank(cells: list[str], delimiter: str) -> bool:
@@ -115,6 +140,4 @@ def _find_header(
     if not candidates:
         raise LoraGAError(f"{path}: the file has no header and no rows.")
     _, number, delimiter, cells = max(candidates, key=lambda candidate: candidate[0])
-    while cells and not cells[-1].strip():
-        cells.pop()
     return number, delimiter, cells

@@ -1,0 +1,161 @@
+"""What a chat learns, against the tokenizer's own template and TRL's labels."""
+
+from itertools import pairwise
+
+import pytest
+from datasets import Dataset
+from trl import SFTConfig, SFTTrainer
+
+import loraga
+from loraga.data.encoding import Encoder
+from loraga.jobs.encoding import learned
+from tests.data.rows import (
+    ANSWERED,
+    ASKED,
+    CALLED,
+    REPLY,
+    TAGGED,
+    TEMPLATE,
+    TOOLS,
+    tokenizer,
+    tokens_of,
+    turn,
+)
+from tests.trainers import QUIET
+
+CHATS = {
+    "two exchanges": {
+        "messages": [turn("system", "Be brief."), ASKED, ANSWERED, turn("user", "No."), ANSWERED]
+    },
+    "tools": {"messages": [*CALLED, ANSWERED, *CALLED, ANSWERED], "tools": TOOLS},
+    "the assistant first": {"messages": [turn("assistant", "Hello."), ASKED, ANSWERED, ANSWERED]},
+}
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TAGGED], ids=["plain", "tagged"])
+@pytest.mark.parametrize("name", CHATS)
+def test_a_chat_is_the_template_s_own_and_learns_the_replies(name, template):
+    row = CHATS[name]
+    options = {"tools": row.get("tools"), "return_dict": True, "return_assistant_tokens_mask": True}
+    expected = tokenizer(TAGGED).apply_chat_template(row["messages"], **options)
+    tokens = tokens_of(row | {"score": float("nan"), "extra": {"deep": [1]}}, template)
+    assert tokens["input_ids"] == expected["input_ids"]
+    assert [int(label != -100) for label in tokens["labels"]] == expected["assistant_masks"]
+
+
+@pytest.mark.parametrize(
+    ("row", "options"),
+    [
+        (CHATS["two exchanges"], {"assistant_only_loss": True}),
+        ({"prompt": [ASKED, ANSWERED, ASKED], "completion": [ANSWERED]}, {}),
+        ({"text": "A line."}, {}),
+    ],
+)
+def test_the_labels_are_trl_s(row, options, model_folder):
+    arguments = SFTConfig("out", **QUIET, **options)
+    trainer = SFTTrainer(
+        str(model_folder),
+        arguments,
+        train_dataset=Dataset.from_list([row]),
+        processing_class=tokenizer(TAGGED),
+    )
+    batch, tokens = next(iter(trainer.get_train_dataloader())), tokens_of(row)
+    assert tokens == {key: batch[key][0].tolist() for key in tokens}
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, TAGGED], ids=["plain", "tagged"])
+def test_a_turn_of_weight_0_is_read_but_not_learned(template):
+    tokens = tokens_of(
+        {"messages": [ASKED, turn("assistant", "Go away.", weight=0), ASKED, ANSWERED]}, template
+    )
+    assert (
+        "Go away." in tokenizer().decode(tokens["input_ids"])
+        and tokenizer().decode(learned(tokens)) == "No.</s>"
+    )
+
+
+QUIRKS = {
+    "numbers its turns": TEMPLATE.replace(
+        "{{ m.role }}: ", "{{ m.role }}: {{ loop.index if m.role == 'user' }}"
+    ),
+    "thinks in the last turn": TEMPLATE.replace("REPLY", "{{ '<think/>' if loop.last }}REPLY"),
+}
+
+
+@pytest.mark.parametrize("name", QUIRKS)
+def test_a_template_that_writes_a_turn_by_its_place(name):
+    messages = [each for n in range(12) for each in (turn("user", f"Say {n}."), turn("assistant", f"{n}."))]
+    found = tokenizer().decode(learned(tokens_of({"messages": messages}, QUIRKS[name])))
+    assert found.replace("<think/>", "") == "".join(f"{n}.</s>" for n in range(12))
+
+
+REWRITERS = {
+    "opens its thoughts only to generate": TEMPLATE.replace(
+        "assistant: {% endif", "assistant: <think>{% endif"
+    ),
+    "moves the system turn to the last question": TEMPLATE.replace("in messages", "in messages[1:]").replace(
+        "{{ m.content }}", "{{ messages[0].content if loop.revindex <= 2 }}{{ m.content }}"
+    ),
+}
+
+
+@pytest.mark.parametrize("ending", ["</s>", "<|end|>"])
+@pytest.mark.parametrize("name", REWRITERS)
+def test_a_short_reply_is_not_looked_for_in_its_header(name, ending):
+    """It is learned with the token that ends a turn, whether or not that is eos."""
+    replies, own = ["a", "user", "assistant"], tokenizer(REWRITERS[name])
+    own.add_tokens([ending], special_tokens=True)
+    own.chat_template = own.chat_template.replace("</s>", ending)
+    messages = [each for reply in replies for each in (ASKED, turn("assistant", reply))]
+    tokens = Encoder(own).chat([turn("system", "Be brief, whatever you are asked."), *messages])
+    assert own.decode(learned(tokens)) == "".join(reply + ending for reply in replies)
+    starts = [i for i, pair in enumerate(pairwise(tokens["labels"]), 1) if pair[0] == -100 != pair[1]]
+    assert [own.decode(tokens["input_ids"][:i])[-11:] for i in starts] == ["assistant: "] * 3
+
+
+def test_a_reply_is_learned_as_the_template_rewrites_it():
+    template = REWRITERS["opens its thoughts only to generate"].replace(
+        "REPLY", "{{ m.content.split('</think>')[-1] }}</s>"
+    )
+    row = {"messages": [ASKED, turn("assistant", "<think>Dry.</think>No.")] * 2}
+    assert tokenizer().decode(learned(tokens_of(row, template))) == "No.</s>" * 2
+
+
+def test_a_reply_may_bring_thoughts_of_its_own():
+    template = REWRITERS["opens its thoughts only to generate"].replace(
+        "REPLY", "{{ '(none)' if '[' not in m.content }}REPLY"
+    )
+    row = {"messages": [ASKED, ANSWERED, ASKED, turn("assistant", "[dry]No.")]}
+    assert tokenizer().decode(learned(tokens_of(row, template))) == "No.</s>[dry]No.</s>"
+
+
+def test_tool_calls_fit_the_template_or_are_refused():
+    row = {"messages": CALLED[:2]}
+    joins = TEMPLATE.replace(
+        "REPLY", REPLY.replace("call.function | tojson", "'f' + call.function.arguments")
+    )
+    assert tokenizer().decode(learned(tokens_of(row, joins))) == 'f{"days": 5}</s>'
+    with pytest.raises(loraga.LoraGAError, match="leaves tool calls out"):
+        tokens_of(row, TEMPLATE.replace("REPLY", "{{ m.content }}</s>"))
+    unlearned = {"messages": [ASKED, CALLED[1] | {"weight": 0}, CALLED[2], ANSWERED]}
+    assert (
+        tokenizer().decode(learned(tokens_of(unlearned, TEMPLATE.replace("REPLY", "{{ m.content }}"))))
+        == "No."
+    )
+    thinking = REWRITERS["opens its thoughts only to generate"]
+    assert tokens_of(row, thinking) == tokens_of(row)
+    assert tokens_of(row | {"tools": [TOOLS[0]["function"]]}) == tokens_of(row | {"tools": TOOLS})
+
+
+@pytest.mark.parametrize("template", [TEMPLATE, QUIRKS["thinks in the last turn"]], ids=["plain", "thinking"])
+def test_encoding_is_linear_in_the_turns(template):
+    def messages_rendered(exchanges):
+        counted, counts = tokenizer(template), []
+        render = counted.apply_chat_template
+        counted.apply_chat_template = lambda chat, **options: (
+            counts.append(len(chat)) or render(chat, **options)
+        )
+        Encoder(counted).chat([ASKED, ANSWERED] * exchanges)
+        return sum(counts)
+
+    assert messages_rendered(200) < 2.1 * messages_rendered(100)
