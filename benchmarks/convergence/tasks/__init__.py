@@ -1,5 +1,9 @@
 """The tasks, by the names that the studies' configs use."""
 
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.convergence.study import Setting
 from benchmarks.convergence.tasks.generation import Cola, E2e, Gsm8k, Nl2Bash, Notes, Utility
 from benchmarks.convergence.tasks.heads import (
     ColaHead,
@@ -9,10 +13,10 @@ from benchmarks.convergence.tasks.heads import (
     SpanHead,
     UtilityHead,
 )
-from benchmarks.convergence.tasks.pictures import DigitsHead
+from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
 from benchmarks.convergence.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {
+TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "gsm8k": Gsm8k,
     "nl2bash": Nl2Bash,
     "utility": Utility,
@@ -25,5 +29,6 @@ TASKS: dict[str, type[Task]] = {
     "length-head": LengthHead,
     "slots-head": SlotsHead,
     "span-head": SpanHead,
-    "digits-head": DigitsHead,
+    "digits-head": DigitsWithHeldNorms,
+    "digits-batchnorm": Digits,
 }

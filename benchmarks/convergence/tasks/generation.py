@@ -7,15 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import (
-    AutoModelForSeq2SeqLM,
-)
+from transformers import AutoModelForSeq2SeqLM
 
 from benchmarks.convergence.notes import delivery_notes
 from benchmarks.convergence.t5.cross_attention import project_queries_only
 from benchmarks.convergence.t5.packing import packed_logits
 from benchmarks.convergence.t5.sparsity import skip_zeros
-from benchmarks.convergence.tasks.task import Pairs, Task, cross_entropy, supervised_tokens
+from benchmarks.convergence.tasks.task import cross_entropy, supervised_tokens
+from benchmarks.convergence.tasks.text import Pairs, TextTask
 from benchmarks.workloads import Batch
 
 
@@ -23,7 +22,7 @@ def _lines(path: Path) -> list[str]:
     return path.read_text(encoding="utf-8").rstrip("\n").split("\n")
 
 
-class Gsm8k(Task):
+class Gsm8k(TextTask):
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
         def pairs(name: str) -> Pairs:
             for row in map(json.loads, _lines(data / "gsm8k" / name)):
@@ -32,7 +31,7 @@ class Gsm8k(Task):
         return pairs("train.jsonl"), pairs("test.jsonl")
 
 
-class Nl2Bash(Task):
+class Nl2Bash(TextTask):
     """The corpus has no split, so a tenth of its commands, with all their descriptions, is the test."""
 
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
@@ -53,7 +52,7 @@ class Utility(Nl2Bash):
         return first_words(train), first_words(test)
 
 
-class E2e(Task):
+class E2e(TextTask):
     """The dev file has more rows than a run reads, so it serves for training."""
 
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
@@ -63,7 +62,7 @@ class E2e(Task):
         return pairs("devset.csv"), pairs("testset_w_refs.csv")
 
 
-class Notes(Task):
+class Notes(TextTask):
     """Generated from model-written templates. The prompt decides every token, so the loss can reach zero."""
 
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
@@ -76,7 +75,7 @@ def cola_pairs(path: Path) -> Pairs:
     return [(text, Cola.LABELS[int(label)]) for _, label, _, text in rows]
 
 
-class Cola(Task):
+class Cola(TextTask):
     """GLUE publishes no test labels, so the dev file is the test."""
 
     model_class = AutoModelForSeq2SeqLM

@@ -8,7 +8,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 from transformers import (
     AutoModelForQuestionAnswering,
@@ -17,13 +16,14 @@ from transformers import (
 )
 
 from benchmarks.convergence.tasks.generation import Cola, E2e, Nl2Bash, Utility, cola_pairs
-from benchmarks.convergence.tasks.task import Pairs, Task
+from benchmarks.convergence.tasks.task import classifier_score
+from benchmarks.convergence.tasks.text import Pairs, TextTask
 from benchmarks.workloads import Batch
 from loraga.data.encoding import Tokens
 from loraga.statistics.batches import IGNORED_LABEL
 
 
-class WithHead(Task):
+class WithHead(TextTask):
     """The head starts random and trains whole."""
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
@@ -40,12 +40,7 @@ class Classifier(WithHead):
         return [batch | {"labels": batch["labels"][:, 0]} for batch in super().batches(rows)]
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
-        logits = torch.cat([model(**batch).logits for batch in batches])
-        labels = torch.cat([batch["labels"] for batch in batches])
-        return {
-            "loss": float(torch.nn.functional.cross_entropy(logits, labels)),
-            "accuracy": 100 * float((logits.argmax(1) == labels).float().mean()),
-        }
+        return classifier_score(model, batches)
 
     def _pretrained(self, **options: Any) -> Any:
         padding = self.encoder.tokenizer.pad_token_id or 0  # a decoder finds each row's last token by it
@@ -98,7 +93,7 @@ class LengthHead(Classifier, Nl2Bash):
         return super().read(data)
 
     def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
-        return Task.score(self, model, batches)
+        return TextTask.score(self, model, batches)
 
     def _row(self, text: str, command: str) -> dict[str, Any]:
         return {"input_ids": self.encoder.tokenizer(text)["input_ids"], "labels": [math.log2(len(command))]}
@@ -143,7 +138,7 @@ class SpanHead(SlotsHead):
         return list(map(with_positions, super().batches(rows)))
 
     def _pretrained(self, **options: Any) -> Any:
-        return Task._pretrained(self, **options)
+        return TextTask._pretrained(self, **options)
 
     def _row(self, text: str, command: str) -> Tokens:
         """As in SQuAD 2, no answer is the first token."""

@@ -6,44 +6,53 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoModelForImageClassification
 
 from benchmarks.convergence.study import Setting
-from benchmarks.convergence.tasks.heads import Classifier
-from benchmarks.convergence.tasks.task import Pairs, Task
+from benchmarks.convergence.tasks.task import Task, classifier_score
 from benchmarks.workloads import Batch
 from loraga.statistics.batches import moved
 
 
-class DigitsHead(Classifier):
+class Digits(Task):
     """Handwritten digits of 8 x 8 pixels, enlarged to `longest` pixels a side. A row ends with its label."""
 
     model_class = AutoModelForImageClassification
     DARKEST, MEAN, SPREAD = 16, 0.45, 0.225  # the last two are ImageNet's
 
     def __init__(self, setting: Setting, data: Path, device: str = "cpu") -> None:
-        self.setting, self.device, self._quick = setting, device, None
         with (data / "digits" / "digits.csv").open(encoding="utf-8") as file:
-            rows: list[Any] = [list(map(int, row)) for row in csv.reader(file)]
-        self.test, rest = rows[-setting.test_rows :], rows[: -setting.test_rows]
-        random.Random(0).shuffle(rest)
-        self.tune, self.train = rest[: setting.tune_rows], rest[setting.tune_rows :]
-
-    def read(self, data: Path) -> tuple[Pairs, Pairs]:
-        return [], []  # it has no text
+            rows = [list(map(int, row)) for row in csv.reader(file)]
+        train, test = rows[: -setting.test_rows], rows[-setting.test_rows :]
+        random.Random(0).shuffle(train)
+        super().__init__(setting, device, train, test)
 
     def batches(self, rows: list[Any]) -> list[Batch]:
         parts = torch.tensor(rows).split(self.setting.micro_batch)
         return [moved(self._batch(part), torch.device(self.device)) for part in parts]
 
-    def _batch(self, rows: torch.Tensor) -> Batch:
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return model(**batch).loss
+
+    def score(self, model: Any, batches: list[Batch]) -> dict[str, float]:
+        return classifier_score(model, batches)
+
+    def _batch(self, rows: Tensor) -> Batch:
         small = rows[:, :-1].view(-1, 1, 8, 8) / self.DARKEST
         grey = torch.nn.functional.interpolate(small, self.setting.longest, mode="bilinear")
         return {"pixel_values": ((grey - self.MEAN) / self.SPREAD).repeat(1, 3, 1, 1), "labels": rows[:, -1]}
 
     def _pretrained(self, **options: Any) -> Any:
-        model = Task._pretrained(self, num_labels=10, ignore_mismatched_sizes=True, **options)
+        return super()._pretrained(num_labels=10, ignore_mismatched_sizes=True, **options)
+
+
+class DigitsWithHeldNorms(Digits):
+    """BatchNorm stays in eval mode, as it was loaded."""
+
+    def _pretrained(self, **options: Any) -> Any:
+        model = super()._pretrained(**options)
         for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):  # it stays in eval mode, as it was loaded
+            if isinstance(module, torch.nn.BatchNorm2d):
                 vars(module)["train"] = lambda mode=True: None
         return model
