@@ -12,13 +12,14 @@ def held_in_eval_mode(model: nn.Module) -> list[nn.Module]:
     return [norm for path, norm in _norms(model).items() if not norm.training and parent(path).training]
 
 
-def any_trains(model: nn.Module) -> bool:
-    return len(_norms(model)) > len(held_in_eval_mode(model))
+def that_train(model: nn.Module) -> set[nn.Module]:
+    return {*_norms(model).values()} - {*held_in_eval_mode(model)}
 
 
 def _norms(model: nn.Module) -> dict[str, nn.Module]:
+    """Not the wrappers of `modules_to_save`, which pass their module's attributes on."""
     return {
         path: part
         for path, part in model.named_modules()
-        if getattr(part, "track_running_stats", False) and ".original_module" not in path
+        if vars(part).get("track_running_stats") and ".original_module" not in path
     }

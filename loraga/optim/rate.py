@@ -98,7 +98,7 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if record.split:  # it errs low on a classifier as it is, so every token counts
         rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
         return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
-    if norms.any_trains(subject.runner):
+    if norms.that_train(subject.runner):
         warn(
             "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, "
             "or put the norms alone in eval mode before the init, and keep them so."

@@ -13,10 +13,9 @@ from loraga.checkpoint.sizes import resized, unscaled
 from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
-from loraga.model import refusals, weights
+from loraga.model import norms, refusals, weights
 from loraga.model.hosts import is_from
 from loraga.model.new_modules import unsaved_new_modules
-from loraga.model.norms import held_in_eval_mode
 from loraga.model.subject import Subject
 from loraga.model.targets import unwrapped_name
 from loraga.model.topology import Topology, check_ranks_agree
@@ -90,14 +89,11 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
             f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
             "List their modules in modules_to_save, or save them yourself."
         )
-    held = set(held_in_eval_mode(subject.runner))
+    training = norms.that_train(subject.runner)
     if drifting := [
         unwrapped_name(name)
         for name, module in model.named_modules()
-        if "running_mean" in dict(module.named_buffers(recurse=False))
-        and getattr(module, "momentum", 0) != 0
-        and module not in held
-        and not any(part in name for part in ("modules_to_save.", "original_module"))
+        if module in training and getattr(module, "momentum", 0) != 0 and "modules_to_save." not in name
     ]:
         warn(
             f"In training mode the running statistics of {listed(drifting, 3)} change, and PEFT's "

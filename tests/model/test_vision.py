@@ -125,6 +125,14 @@ def test_only_a_norm_that_trains_is_warned_of(in_eval_mode, recwarn):
     assert ["running statistics" in said, "Where BatchNorm trains" in said] == [not is_held] * 2
 
 
+@pytest.mark.filterwarnings("error:.*BatchNorm trains")
+def test_a_saved_norm_can_be_held_too():
+    config = tiny.lora(target_modules=["conv"], modules_to_save=["norm", "fc"])
+    model = get_peft_model(network(norm=nn.BatchNorm2d), config)
+    model.get_base_model().norm.modules_to_save["default"].eval()
+    loraga.create_optimizer(initialised(model, recipe="whitened"), 8)
+
+
 def test_what_trains_around_a_peft_model_is_named():
     backbone = get_peft_model(network()[:4], tiny.lora(target_modules=["conv"]))
     model = nn.Sequential(backbone, nn.BatchNorm2d(16), nn.Flatten(), nn.Linear(16, 5))
