@@ -11,7 +11,7 @@ from transformers import PretrainedConfig
 
 from loraga.adapter.split.containers import splits_of
 from loraga.adapter.whitening import Whitening
-from loraga.checkpoint import modelconfig
+from loraga.checkpoint import modelconfig, overrides
 from loraga.checkpoint.extras import read_extras, write_extras
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
@@ -19,7 +19,7 @@ from loraga.checkpoint.record import RECORD_FILE, Record, read_json
 from loraga.checkpoint.sizes import Sizes
 from loraga.compat import peft_private
 from loraga.errors import LoraGAError
-from loraga.model.heads import is_task_model
+from loraga.model.heads import has_labels
 
 
 class RecordedConfig(LoraConfig):
@@ -29,8 +29,9 @@ class RecordedConfig(LoraConfig):
     whitening = Whitening()
     pending = False  # waiting for its init or its checkpoint. A split layer keeps track of that itself
     origin: str | None = None  # the adapter that it was made for
-    # The base's own transformers config, read at each save, since labels are often named after the init.
+    # The base's own transformers configs, read at each save, since labels are often named after the init.
     base_config: Any = None
+    base_generation: Any = None
     is_of_task_model = False
     is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
 
@@ -61,12 +62,14 @@ class RecordedConfig(LoraConfig):
             return
         plain = copy.copy(self)  # the run may still be using this one
         plain.record, plain.whitening, plain.origin, plain.base_config = None, Whitening(), None, None
+        plain.base_generation = None
         plain.is_doubled = self.record.split
         addition.configs[addition.adapter] = plain
 
     def follow(self, base_model: nn.Module) -> None:
         if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):
-            self.base_config, self.is_of_task_model = config, is_task_model(base_model)
+            self.base_config, self.is_of_task_model = config, has_labels(base_model)
+            self.base_generation = getattr(base_model, "generation_config", None)
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)
@@ -77,8 +80,13 @@ class RecordedConfig(LoraConfig):
         if self.record is None:
             (folder / RECORD_FILE).unlink(missing_ok=True)
         else:
-            live = self.base_config and modelconfig.of_live_model(self.base_config, self.is_of_task_model)
-            replace(self.record, model_config=live or None).write(folder)
+            replace(self.record, model_config=self._of_the_base() or None).write(folder)
+
+    def _of_the_base(self) -> dict[str, Any]:
+        if (config := self.base_config) is None:
+            return {}
+        settled = modelconfig.of_live_model(config, self.is_of_task_model)
+        return settled | overrides.of_live_model(config, self.base_generation)
 
     def take_over(self, record: Record, folder: Path) -> None:
         """Carry on with the run that was saved in `folder`."""

@@ -1,29 +1,39 @@
-"""What a run may have changed in its base model's config, which a merged model needs too.
+"""The settings of a run's model that a merge must fit to the tensors, or cannot simply copy.
 
-It is a list of settings, and not a difference of whole configs: those also differ by how the model was loaded
-for training, and by the version of transformers that wrote them.
+`overrides` has the others.
 """
 
+import copy
 from collections.abc import Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from loraga.checkpoint import overrides
 from loraga.errors import LoraGAError, warn
 
 Json = dict[str, Any]
 
 
-def of_live_model(config: Any, is_task_model: bool) -> Json:
+def of_live_model(config: Any, has_labels: bool) -> Json:
     """From a transformers config. Users' numbers and labels may be numpy's, which JSON does not take."""
-    text = getattr(config, "text_config", None) or config
+    text = text_section(vars(config))
+    text = text if isinstance(text, dict) else vars(text)
     # A decoder classifies a row by its last token that is not padding.
-    names = ["vocab_size", "pad_token_id"] if is_task_model else ["vocab_size"]
-    found = {name: int(value) for name in names if isinstance(value := getattr(text, name, None), Integral)}
+    names = ["vocab_size", "pad_token_id"] if has_labels else ["vocab_size"]
+    found = {name: int(value) for name in names if isinstance(value := text.get(name), Integral)}
     task = {}
-    if is_task_model:
+    if has_labels:
         labels = {str(number): str(name) for number, name in (config.id2label or {}).items()}
         task = {"id2label": labels, "problem_type": config.problem_type}
-    return found | _rope(vars(text)) | task
+    return found | _rope(text) | task
+
+
+def as_the_run_had_it(run: Json, base: Json) -> Json:
+    """A copy of the base's config.json, but for the sizes that the saved tensors tell."""
+    config = copy.deepcopy(overrides.applied(run.get("overrides", {}), base))
+    if "vocab_size" in run and text_section(config).get("vocab_size", 0) is None:  # left to a CTC head
+        text_section(config)["vocab_size"] = run["vocab_size"]
+    return config
 
 
 def check_vocabulary(run: Json, base: Json, saved_heights: Iterable[int]) -> None:
@@ -57,7 +67,8 @@ def set_labels(config: Json, labels: dict[str, str]) -> None:
 
 
 def text_section(config: Json) -> Json:
-    return config.get("text_config") or config
+    decoder = None if "vocab_size" in config else config.get("decoder")  # as TrOCR has
+    return config.get("text_config") or decoder or config
 
 
 def _rope(config: Json) -> Json:

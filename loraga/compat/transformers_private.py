@@ -17,6 +17,11 @@ def shifts_labels(model: Any) -> bool:
     return hasattr(model, "can_generate") and model.can_generate()
 
 
+def was_loaded(parameter: Any) -> bool:
+    """Whether `from_pretrained` found this very Parameter in the checkpoint."""
+    return getattr(parameter, "_is_hf_initialized", False)
+
+
 def has_stock_causal_loss(module: Any) -> bool:
     """`loss_function` itself is not read, since on a model without a loss that logs a warning."""
     return (

@@ -17,6 +17,8 @@ HEADS = {"classification_head", "classifier", "pre_classifier", "qa_outputs", "s
 # timm's and torchvision's. Parts of a backbone have these names too.
 LAST_LAYERS = {"fc", "head", "head_dist", "heads"}
 TASKS = "Classification|QuestionAnswering|MultipleChoice|ForCTC"
+# Their heads may be lists, or shared with the backbone, so the default config cannot go by their place.
+OTHER_TASKS = "Segmentation|Detection|DepthEstimation|XVector"
 
 
 class HeadLayer(Linear):
@@ -45,13 +47,13 @@ class HeadLayer(Linear):
 
 def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
     """The layers in the adapter's own copy, which `modules_to_save` made."""
-    last = last_modules(base_model)
+    by_place = {*last_modules(base_model), *["lm_head"] * type(base_model).__name__.endswith("ForCTC")}
     return [
         HeadLayer(layer, adapter, unwrapped_name(path))
         for name, wrapper in base_model.named_modules()
         if isinstance(wrapper, ModulesToSaveWrapper)
         and adapter in wrapper.modules_to_save
-        and (unwrapped_name(name).rpartition(".")[2] in HEADS or unwrapped_name(name) in last)
+        and (unwrapped_name(name).rpartition(".")[2] in HEADS or unwrapped_name(name) in by_place)
         for path, layer in wrapper.modules_to_save[adapter].named_modules(prefix=name)
         if isinstance(layer, nn.Linear) and is_plain(layer.weight)
     ]
@@ -64,6 +66,10 @@ def last_modules(base: nn.Module) -> dict[str, nn.Module]:
     named = [depth for depth, name in enumerate(last) if name in HEADS | LAST_LAYERS]
     paths = [".".join([*last[:depth], name]) for depth in named for name in sorted(HEADS | LAST_LAYERS)]
     return {path: modules[path] for path in paths if path in modules}
+
+
+def has_labels(base: nn.Module) -> bool:
+    return bool(re.search(f"{TASKS}|{OTHER_TASKS}", type(base).__name__))
 
 
 def is_task_model(base: nn.Module) -> bool:

@@ -1,6 +1,7 @@
 """Modules that start random on each load, so that an adapter is wrong without them."""
 
-import re
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -8,13 +9,14 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from loraga.compat.transformers_private import was_loaded
 from loraga.distributed.sharding import local
-from loraga.model.heads import HEADS, TASKS, is_task_model, last_modules
+from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules
 from loraga.model.hosts import is_from
+from loraga.model.targets import unwrapped_name
 from loraga.model.weights import is_plain
 
-# Their heads may be lists, or shared with the backbone, so the default config saves only a classifier.
-OTHER_TASKS = "Segmentation|Detection|DepthEstimation|XVector"
+_SAVED_OR_UNUSED = ("lora_", "modules_to_save", "original_module", "pooler")
 
 
 def _beside_the_backbone(base: nn.Module) -> dict[str, nn.Module]:
@@ -38,7 +40,7 @@ def modules_to_save(base: nn.Module) -> list[str] | None:
         """PEFT matches a path's end, so a common name would take parts of the backbone along."""
         return sum(path.endswith(name) for path in paths) == 1
 
-    new = list(filter(is_unique, _new_by_their_values(base)))
+    new = list(filter(is_unique, _outermost({*_new_by_their_values(base), *_left_by_the_loader(base)})))
     if not is_task_model(base):
         return new or None
     by_name = {path.rpartition(".")[2] for path in paths} & {*HEADS, "pooler"}
@@ -53,8 +55,7 @@ def _new_by_their_values(base: nn.Module) -> list[str]:
         return []
     found = {path: part for path, part in base.named_modules() if path.endswith("classifier")}
     found |= last_modules(base)
-    # A language model's head is as large as its embeddings, and may be tied to them.
-    vocabularies = {part.num_embeddings for part in base.modules() if isinstance(part, nn.Embedding)}
+    vocabularies = _vocabularies(base)
 
     def is_new(head: nn.Module) -> bool:
         own = [part for name, part in head.named_modules() if "lora_" not in name]
@@ -65,10 +66,40 @@ def _new_by_their_values(base: nn.Module) -> list[str]:
     return _outermost({path for path, head in found.items() if is_new(head)})
 
 
+def _left_by_the_loader(base: nn.Module) -> set[str]:
+    """transformers marks each tensor that it loads. A copy, a shard or a quantised weight has no mark."""
+    vocabularies, modules = _vocabularies(base), dict(base.named_modules())
+    is_new = {
+        unwrapped_name(path): not was_loaded(weight)
+        for path, part in modules.items()
+        if type(weight := dict(part.named_parameters(recurse=False)).get("weight")) is nn.Parameter
+        and not (weight.is_meta or getattr(part, "out_features", 0) in vocabularies)
+        and not any(name in path for name in _SAVED_OR_UNUSED)
+    }
+    if not isinstance(base, PreTrainedModel) or sum(is_new.values()) >= len(is_new) / 2:
+        return set()
+    hold_old = {outer for path, new in is_new.items() if not new for outer in _with_parents(path)}
+    only_new = {outer for path in is_new for outer in _with_parents(path)} - hold_old
+    # PEFT cannot save a list as one module.
+    return {path for path in only_new if not isinstance(modules.get(path), nn.ModuleList | nn.ModuleDict)}
+
+
+def _with_parents(path: str) -> Iterator[str]:
+    """The outermost first."""
+    return accumulate(path.split("."), "{}.{}".format)
+
+
+def _vocabularies(base: nn.Module) -> set[int]:
+    """A language model's head is as large as its embeddings, and may be tied to them or resized with them."""
+    return {part.num_embeddings for part in base.modules() if isinstance(part, nn.Embedding)}
+
+
 def unsaved_new_modules(base: Any) -> list[str]:
     """Those that the base's own checkpoint seems to lack, and that the adapter does not save."""
     saved = [path for path, part in base.named_modules() if isinstance(part, ModulesToSaveWrapper)]
-    new = _outermost({*_new_by_the_class(base), *_new_by_their_values(base), *saved})
+    new = _outermost(
+        {*_new_by_the_class(base), *_new_by_their_values(base), *_left_by_the_loader(base), *saved}
+    )
     return [path for path in new if path not in saved]
 
 
@@ -78,8 +109,7 @@ def _outermost(paths: set[str]) -> list[str]:
 
 def _new_by_the_class(base: Any) -> list[str]:
     """Those of a task model that was loaded from another kind of model's checkpoint."""
-    config, has_head = getattr(base, "config", None), re.search(f"{TASKS}|{OTHER_TASKS}", type(base).__name__)
-    if not has_head or not getattr(config, "name_or_path", None):
+    if not has_labels(base) or not getattr(getattr(base, "config", None), "name_or_path", None):
         return []
     if type(base).__name__ in (base.config.architectures or []):
         return []

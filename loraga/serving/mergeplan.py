@@ -1,6 +1,5 @@
 """Deciding what each tensor of a merged model is. Every refusal comes from here, before any is written."""
 
-import copy
 import re
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -19,10 +18,11 @@ from loraga.serving.outputs import NewRows, Output, Update
 from loraga.serving.structure import Structure, structure_for
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+ATTENTION_OUTPUT = ".base_layer.out_proj"
 
 
 class MergePlan:
-    """`outputs` are the tensors to write, and `config` is the merged model's."""
+    """`outputs` are the tensors to write, and `config` is the merged model's. So is `generation`, if set."""
 
     def __init__(self, files: ModelFiles, adapter: Checkpoint) -> None:
         self._files, self._adapter = files, adapter
@@ -36,14 +36,16 @@ class MergePlan:
             for key, entry in adapter.others.items()
             if key.endswith(TOKEN_ROWS)
         }
+        self._paths = {pair.path for pair in adapter.pairs}
         self._structure: Structure | None = None
         self._renaming = ""
         self._pieces: dict[str, list[Piece]] = {}
         self._factors = lru_cache(maxsize=1)(_read_factors)  # the experts of a layer share one pair
-        self.config = copy.deepcopy(files.config)
+        run = (adapter.record and adapter.record.model_config) or {}
+        self.config = files.config and modelconfig.as_the_run_had_it(run, files.config)
+        self.generation: dict[str, Any] | None = run.get("generation")
         self.outputs = {key: Output(key, e.file.name, e, e) for key, e in files.entries.items()}
 
-        run = (adapter.record and adapter.record.model_config) or {}
         heights = [entry.shape[0] for entry in self._saved.values() if len(entry.shape) == 2]
         modelconfig.check_vocabulary(run, files.config or {}, heights)
         self._choose_naming()
@@ -67,9 +69,7 @@ class MergePlan:
         """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
         embeddings and heads may be tied or new, and keys may be renamed or fused."""
         pairs, config = self._adapter.pairs, self._adapter.config
-        keys = [f"{pair.path}.weight" for pair in pairs] + [
-            _unwrapped(key) for key in (*self._saved, *self._token_rows)
-        ]
+        keys = [*map(self._weight_of, pairs), *map(_unwrapped, (*self._saved, *self._token_rows))]
         renaming = self._files.match_by_name(keys)
         in_blocks = all(re.search(r"\.\d+\..+\.", key) for key in keys) and not any(
             p.is_embedding for p in pairs
@@ -77,8 +77,16 @@ class MergePlan:
         if renaming is not None and (in_blocks or not self._files.is_of_transformers):
             self._renaming = renaming
             return
-        self._structure = structure_for(self._files, config, list(map(_unwrapped, keys)))
+        self._structure = structure_for(
+            replace(self._files, config=self.config), config, list(map(_unwrapped, keys))
+        )
         self._pieces = self._structure.pieces(self._files)
+
+    def _weight_of(self, pair: Pair) -> str:
+        """PEFT gives an `nn.MultiheadAttention` one pair at its own path, and one inside for its output."""
+        if pair.path + ATTENTION_OUTPUT in self._paths:
+            return f"{pair.path}.in_proj_weight"
+        return f"{_unwrapped(pair.path) if pair.path.endswith(ATTENTION_OUTPUT) else pair.path}.weight"
 
     def _find(self, key: str) -> list[Piece]:
         if self._structure:
@@ -186,7 +194,7 @@ class MergePlan:
         scaling = self._adapter.scaling(pair, parameter or path, experts)
         transposed = pair.is_embedding or (self._is_transposed(path) and len(shape) != 2)
         magnitude = self._adapter.others.get(f"{pair.path}.lora_magnitude_vector")
-        pieces = self._require(parameter or f"{path}.weight")
+        pieces = self._require(parameter or _unwrapped(self._weight_of(pair)))
         parts = max(piece.part for piece in pieces) + 1
         for piece in pieces:
             output = self.outputs[piece.entry.key]
@@ -225,10 +233,10 @@ class MergePlan:
         """Weights that still agree stay tied. If the adapter has parted any, the config unties them."""
         parted = [group for group in tied if not self._still_equal(group)]
         if parted and self._structure and self.config:
-            for section in (self.config, self.config.get("text_config", {})):
+            for section in (self.config, modelconfig.text_section(self.config)):
                 section["tie_word_embeddings"] = False
             # In the T5 family that flag also switches a scaling of the outputs, so it must stay as it is.
-            if not self.config.get("is_encoder_decoder"):
+            if "relative_attention_num_buckets" not in section:
                 tied = self._structure.rebuilt(self.config).tied_groups()
             if stuck := [group for group in tied if not self._still_equal(group)]:
                 raise LoraGAError(
@@ -241,11 +249,13 @@ class MergePlan:
 
     def _check_new_model_is_whole(self, structure: Structure, config: dict[str, Any]) -> None:
         """`from_pretrained` would fill a gap with random values."""
-        new_class = config.get("architectures") != (self._files.config or {}).get("architectures")
+        base = self._files.config or {}
+        same_class = config.get("architectures") == base.get("architectures")
+        has_always = structure.rebuilt(base).shapes if same_class else {}  # if it lacks one, that is unused
         for key, shape in structure.shapes.items():
             pieces = self._pieces.get(key, [])
             output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
-            if (new_class and not pieces) or (output and output.shape != shape):
+            if (not pieces and key not in has_always) or (output and output.shape != shape):
                 raise LoraGAError(
                     f"The merged model needs {key} of shape {shape}, which neither the base "
                     "nor the adapter has. Save the base model as the run built it, and merge into that."

@@ -9,7 +9,7 @@ from loraga.checkpoint.locations import check_vacant, new_folder
 from loraga.checkpoint.record import offsets_the_base
 from loraga.checkpoint.tensorfile import write_header
 from loraga.errors import LoraGAError
-from loraga.serving.companions import copy_from_base_and_run, stop_at_the_run_s_end_token
+from loraga.serving.companions import GENERATION_CONFIG, copy_from_base_and_run, stop_at_the_run_s_end_token
 from loraga.serving.mergeplan import MergePlan
 from loraga.serving.modelfiles import MODEL_CONFIG, ModelFiles
 from loraga.serving.outputs import Output
@@ -41,6 +41,8 @@ def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
         copy_from_base_and_run(files.folder, adapter.run_folder, folder)
         if plan.config != files.config:
             (folder / MODEL_CONFIG).write_text(json.dumps(plan.config, indent=2), encoding="utf-8")
+        if plan.generation and not (adapter.run_folder / GENERATION_CONFIG).exists():
+            (folder / GENERATION_CONFIG).write_text(json.dumps(plan.generation, indent=2), encoding="utf-8")
         stop_at_the_run_s_end_token(adapter.run_folder, folder)
     return out
 

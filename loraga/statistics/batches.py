@@ -98,8 +98,8 @@ def _default_loss(model: nn.Module, batch: Any) -> Tensor:
     loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if loss is None:
         raise LoraGAError(
-            f"The model returned no loss for a batch with {list(batch)}. Add labels to the batches, or "
-            "pass loss_fn(model, batch)."
+            f"The model returned no loss for a batch with {list(batch)}. Add labels to the batches "
+            "(for CLIP, return_loss=True), or pass loss_fn(model, batch)."
         )
     return loss
 

@@ -142,3 +142,43 @@ def test_the_default_config_saves_a_new_head(tmp_path):
         merged,
     ):
         oracle.assert_close(tiny.logits(other.eval(), data[0]), tiny.logits(model, data[0]))
+
+
+@pytest.mark.filterwarnings("error:.*may start random")
+def test_what_the_loader_left_random_is_saved_whatever_its_name_or_values(batches, tmp_path):
+    tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
+
+    def load(seed):
+        torch.manual_seed(seed)
+        options = {"type_vocab_size": 5, "num_hidden_layers": 3, "ignore_mismatched_sizes": True}
+        return hf.BertForMaskedLM.from_pretrained(tmp_path / "base", **options)
+
+    model = tiny.train(loraga.init(load(0), batches, 4), batches)
+    new = {"bert.embeddings.token_type_embeddings", "bert.encoder.layer.2"}
+    assert set(model.peft_config["default"].modules_to_save) == new
+    model.save_pretrained(tmp_path / "run")
+    merged = hf.BertForMaskedLM.from_pretrained(
+        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
+    )
+    for other in (oracle.stock_load(load(1), tmp_path / "run"), merged):
+        oracle.assert_close(tiny.logits(other.eval()), tiny.logits(model))
+
+
+@pytest.mark.filterwarnings("error:.*may start random")
+@pytest.mark.parametrize(
+    "change", [copy.deepcopy, lambda m: m.double(), lambda m: m.resize_token_embeddings(104) and m]
+)
+def test_a_loaded_weight_is_not_taken_for_a_new_one(change, batches, tmp_path):
+    tiny.llama().save_pretrained(tmp_path)
+    model = loraga.init(change(hf.LlamaForCausalLM.from_pretrained(tmp_path)), batches, 4)
+    assert model.peft_config["default"].modules_to_save is None
+
+
+def test_a_ctc_head_has_a_rate_of_its_own(tmp_path):
+    backbone, cls, _, batch = speech_recogniser()
+    backbone.save_pretrained(tmp_path)
+    model = loraga.init(cls.from_pretrained(tmp_path), [batch], 1, recipe="whitened")
+    optimizer, schedule = loraga.create_optimizer(model, 40)
+    weight = model.get_base_model().lm_head.weight
+    tiny.train_with(model, [batch], optimizer)
+    assert optimizer.state[weight]["gain"] > 1 and schedule.base_lrs[1] > 3e-4

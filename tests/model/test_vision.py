@@ -60,12 +60,14 @@ def test_a_ranker_s_one_bias_may_have_stayed_at_zero(tmp_path):
     tiny.initialised(base, data, tiny.lora(target_modules=["query"]))
 
 
-def test_a_detector_with_new_labels_is_saved_and_merged(tmp_path):
+@pytest.mark.parametrize("count", [4, 9])
+def test_a_detector_with_new_labels_is_saved_and_merged(count, tmp_path):
     config = hf.YolosConfig(
         **tiny.SIZES, image_size=[16, 16], patch_size=8, num_detection_tokens=2, num_labels=9
     )
     tiny.built(hf.YolosForObjectDetection, config).save_pretrained(base := tmp_path / "base")
-    model = hf.YolosForObjectDetection.from_pretrained(base, num_labels=4, ignore_mismatched_sizes=True)
+    names = dict(enumerate("abcdefghi"[:count]))
+    model = hf.YolosForObjectDetection.from_pretrained(base, id2label=names, ignore_mismatched_sizes=True)
 
     def loss(model, batch):
         return nn.functional.cross_entropy(model(batch[0]).logits[:, 0], batch[1])
@@ -73,7 +75,7 @@ def test_a_detector_with_new_labels_is_saved_and_merged(tmp_path):
     model = tiny.train(loraga.init(model, DATA, 2, loss_fn=loss), DATA, loss).eval()
     model.save_pretrained(run := tmp_path / "run")
     merged = hf.YolosForObjectDetection.from_pretrained(loraga.merge(base, run, tmp_path / "merged"))
-    assert merged.config.num_labels == 4
+    assert merged.config.id2label == names
     oracle.assert_close(merged(PICTURES).logits, model(PICTURES).logits)
 
 

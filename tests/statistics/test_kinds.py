@@ -8,7 +8,7 @@ from torch import nn
 
 import loraga
 from tests import oracle, tiny
-from tests.life import check_life
+from tests.life import check_life, merged
 
 
 def squared_error(model, batch):
@@ -100,8 +100,8 @@ def test_multihead_attention_gets_the_fallback(tmp_path):
     with pytest.warns(loraga.LoraGAWarning, match="MultiheadAttention"):
         model = loraga.init(make(), data, 3, lora_config=config, loss_fn=squared_error)
     oracle.assert_close(model(data[0][0]), make()(data[0][0]))
-    tiny.train(model, data, squared_error).save_pretrained(tmp_path)
-    for other in (oracle.stock_load(make(), tmp_path), loraga.resume(make(), tmp_path)):
+    tiny.train(model, data, squared_error).save_pretrained(run := tmp_path / "run")
+    for other in (oracle.stock_load(make(), run), loraga.resume(make(), run), merged(make, tmp_path)):
         oracle.assert_close(other(data[0][0]), model(data[0][0]))
 
 
