@@ -2,6 +2,7 @@
 
 import json
 import math
+import wave
 from dataclasses import replace
 from pathlib import Path
 
@@ -85,6 +86,21 @@ def test_a_digit_is_enlarged_and_keeps_its_label(tmp_path):
     (batch,) = task.batches(task.test)
     assert batch["labels"].tolist() == [3, 4] and batch["pixel_values"].shape == (2, 3, 16, 16)
     assert batch["pixel_values"][1, 2, ::15, 5].tolist() == pytest.approx([0.55 / 0.225, -2])
+
+
+def test_a_recording_is_resampled_and_spelt(tmp_path):
+    (folder := tmp_path / "fsdd/recordings").mkdir(parents=True)
+    for name, length in (("6_a_4", 400), ("3_a_0", 800), ("1_a_1", 4000), ("2_a_5", 400)):
+        with wave.open(str(folder / f"{name}.wav"), "wb") as file:
+            file.setparams((1, 2, 8000, 0, "NONE", ""))
+            file.writeframes((9000 * (torch.arange(length) * torch.pi / 20).sin()).short().numpy().tobytes())
+    task = TASKS["speech-head"](
+        setting_of("any", tune_rows=0, test_rows=9, longest=8, micro_batch=2), tmp_path
+    )
+    (batch,) = task.batches(task.test)
+    assert len(task.train) == 1 and batch["labels"].tolist() == [[19, 9, 24, -100, -100], [20, 8, 18, 5, 5]]
+    expected = 2**0.5 * (torch.arange(1600) * torch.pi / 40).sin()
+    assert torch.allclose(batch["input_values"][1], expected, atol=2e-3)
 
 
 @pytest.fixture

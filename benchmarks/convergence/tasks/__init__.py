@@ -14,6 +14,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
+from benchmarks.convergence.tasks.speech import SpokenDigits
 from benchmarks.convergence.tasks.task import Task
 
 TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
@@ -31,4 +32,5 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "span-head": SpanHead,
     "digits-head": DigitsWithHeldNorms,
     "digits-batchnorm": Digits,
+    "speech-head": SpokenDigits,
 }
