@@ -66,6 +66,15 @@ def set_labels(config: Json, labels: dict[str, str]) -> None:
     config["id2label"], config["label2id"] = labels, {name: int(number) for number, name in labels.items()}
 
 
+def set_timm_classes(config: Json, count: int) -> None:
+    """timm keeps a checkpoint's head only if both numbers are the head's."""
+    for section in (config, config["pretrained_cfg"]):
+        section["num_classes"] = count
+        for name in ("label_names", "label_descriptions"):
+            if len(section.get(name) or ()) != count:
+                section.pop(name, None)
+
+
 def text_section(config: Json) -> Json:
     decoder = None if "vocab_size" in config else config.get("decoder")  # as TrOCR has
     return config.get("text_config") or decoder or config

@@ -142,9 +142,22 @@ class MergePlan:
         )
         for sharer in sharers:
             (piece, *rest) = self._require(sharer)
-            if rest or (piece.entry.shape != entry.shape and not self._structure):
+            fits = (
+                piece.entry.shape == entry.shape or self._structure or self._took_new_head(piece.entry, entry)
+            )
+            if rest or not fits:
                 raise LoraGAError(f"The adapter's {key} has shape {entry.shape}; the base's does not.")
             self.outputs[piece.entry.key].source = entry
+
+    def _took_new_head(self, old: Entry, new: Entry) -> bool:
+        """With another number of classes, outside transformers: in a bare state dict, or in timm's files."""
+        if old.shape[1:] != new.shape[1:] or not self._trained_alone(new.key):
+            return False
+        base = self._files.config
+        if base and self.config and base.get("num_classes") == old.shape[0] and "pretrained_cfg" in base:
+            modelconfig.set_timm_classes(self.config, new.shape[0])
+            return True
+        return base is None
 
     def _replace_rows(self, key: str, rows: Entry, tied: list[list[str]]) -> None:
         """`trainable_token_indices`: one list for the input embedding, or a list for each named layer."""

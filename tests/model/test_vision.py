@@ -1,11 +1,13 @@
 """Convolutional networks and other models whose class does not tell of their head."""
 
+import json
 from collections import OrderedDict
 
 import pytest
 import torch
 import transformers as hf
 from peft import get_peft_model
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import loraga
@@ -43,6 +45,34 @@ def test_a_new_head_on_a_plain_model_is_saved_or_named(recipe, tmp_path):
     for targets in (["conv"], ["conv", "fc"]):
         with pytest.warns(loraga.LoraGAWarning, match="fc may start random"):
             initialised(network(), recipe=recipe, lora_config=tiny.lora(target_modules=targets, r=2))
+
+
+TIMM = {
+    "architecture": "any",
+    "num_classes": 7,
+    "label_names": list("abcdefg"),
+    "pretrained_cfg": {"num_classes": 7},
+}
+
+
+@pytest.mark.parametrize("config", [None, TIMM, {"classes": 7}])
+def test_a_plain_model_s_head_may_have_another_number_of_classes_than_the_base_s(config, tmp_path):
+    (base := tmp_path / "base").mkdir()
+    old_head = nn.Linear(16, 7).state_dict(prefix="fc.")
+    save_file(network().state_dict() | old_head, base / "model.safetensors")
+    if config:
+        (base / "config.json").write_text(json.dumps(config))
+    model = tiny.train(initialised(network()), DATA, loss_fn)
+    model.save_pretrained(run := tmp_path / "run")
+    if config not in (None, TIMM):  # it would go on to say 7
+        with pytest.raises(loraga.LoraGAError, match="has shape"):
+            loraga.merge(base, run, tmp_path / "out")
+        return
+    out, merged = loraga.merge(base, run, tmp_path / "out"), network(1)
+    merged.load_state_dict(load_file(out / "model.safetensors"))
+    oracle.assert_close(merged(PICTURES), model(PICTURES))
+    expected = {"architecture": "any", "num_classes": 5, "pretrained_cfg": {"num_classes": 5}}
+    assert not config or json.loads((out / "config.json").read_text()) == expected
 
 
 @pytest.mark.filterwarnings("error:.*may start random")
