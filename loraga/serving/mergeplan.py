@@ -1,6 +1,5 @@
-"""Deciding what each tensor of a merged model is. Every refusal comes from here, before any is written."""
+"""Deciding what each tensor of a merged model is. Every refusal comes before any is written."""
 
-import re
 from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
@@ -9,16 +8,15 @@ import numpy as np
 from einops import rearrange
 
 from loraga.checkpoint import modelconfig
-from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positions
 from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError
-from loraga.serving.modelfiles import ModelFiles, Piece, renamed
+from loraga.serving.lookup import Lookup, unwrapped
+from loraga.serving.modelfiles import ModelFiles, Piece
 from loraga.serving.outputs import NewRows, Output, Update
-from loraga.serving.structure import Structure, structure_for
+from loraga.serving.structure import Structure
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
-ATTENTION_OUTPUT = ".base_layer.out_proj"
 
 
 class MergePlan:
@@ -36,10 +34,6 @@ class MergePlan:
             for key, entry in adapter.others.items()
             if key.endswith(TOKEN_ROWS)
         }
-        self._paths = {pair.path for pair in adapter.pairs}
-        self._structure: Structure | None = None
-        self._renaming = ""
-        self._pieces: dict[str, list[Piece]] = {}
         self._factors = lru_cache(maxsize=1)(_read_factors)  # the experts of a layer share one pair
         run = (adapter.record and adapter.record.model_config) or {}
         self.config = files.config and modelconfig.as_the_run_had_it(run, files.config)
@@ -48,8 +42,9 @@ class MergePlan:
 
         heights = [entry.shape[0] for entry in self._saved.values() if len(entry.shape) == 2]
         modelconfig.check_vocabulary(run, files.config or {}, heights)
-        self._choose_naming()
-        self._check_base()
+        self._base = Lookup(files, adapter, [*self._saved, *self._token_rows], self.config)
+        self._structure, self._pieces = self._base.structure, self._base.pieces
+        self._base.check_base()
         tied: list[list[str]] = self._structure.tied_groups() if self._structure else []
         filled_in = [key for group in tied for key in self._give_each_its_own(group)]
         for key in sorted(self._saved, key=self._trained_alone):
@@ -64,57 +59,6 @@ class MergePlan:
             self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
         if self.config:
             modelconfig.carry_over(run, self.config)
-
-    def _choose_naming(self) -> None:
-        """Plain layers inside numbered blocks are matched by name. The rest needs the model's structure:
-        embeddings and heads may be tied or new, and keys may be renamed or fused."""
-        pairs, config = self._adapter.pairs, self._adapter.config
-        keys = [*map(self._weight_of, pairs), *map(_unwrapped, (*self._saved, *self._token_rows))]
-        renaming = self._files.match_by_name(keys)
-        in_blocks = all(re.search(r"\.\d+\..+\.", key) for key in keys) and not any(
-            p.is_embedding for p in pairs
-        )
-        if renaming is not None and (in_blocks or not self._files.is_of_transformers):
-            self._renaming = renaming
-            return
-        self._structure = structure_for(
-            replace(self._files, config=self.config), config, list(map(_unwrapped, keys))
-        )
-        self._pieces = self._structure.pieces(self._files)
-
-    def _weight_of(self, pair: Pair) -> str:
-        """PEFT gives an `nn.MultiheadAttention` one pair at its own path, and one inside for its output."""
-        if pair.path + ATTENTION_OUTPUT in self._paths:
-            return f"{pair.path}.in_proj_weight"
-        return f"{_unwrapped(pair.path) if pair.path.endswith(ATTENTION_OUTPUT) else pair.path}.weight"
-
-    def _find(self, key: str) -> list[Piece]:
-        if self._structure:
-            return self._pieces.get(key, [])
-        entry = self._files.entries.get(renamed(key, self._renaming))
-        return [Piece(entry)] if entry else []
-
-    def _require(self, key: str) -> list[Piece]:
-        if pieces := self._find(key):
-            return pieces
-        raise LoraGAError(
-            f"The adapter's {key} finds no base tensor in {self._files.folder}, or one that is stored in "
-            "another shape. Pass the model that it was trained on, or use PEFT's merge_and_unload."
-        )
-
-    def _is_transposed(self, path: str) -> bool:
-        if self._structure:
-            return self._structure.stores_transposed(path)
-        return self._files.stores_transposed(path, self._adapter.config.get("fan_in_fan_out", False))
-
-    def _check_base(self) -> None:
-        recorded = self._adapter.base_fingerprint
-        found = {
-            name: _sample(piece.entry, self._is_transposed(name))
-            for name in recorded
-            for piece in self._find(f"{name}.weight")[:1]
-        }
-        check_same_base(recorded, found, str(self._adapter.folder))
 
     def _give_each_its_own(self, group: list[str]) -> list[str]:
         """A file holds tied weights once. Returns the keys that it lacked."""
@@ -134,14 +78,14 @@ class MergePlan:
         return ".base_layer." not in saved_key and any(f"{name}." in saved_key for name in names)
 
     def _replace(self, saved_key: str, entry: Entry, tied: list[list[str]]) -> None:
-        key = _unwrapped(saved_key)
+        key = unwrapped(saved_key)
         if self._structure and self.config and key in self._structure.shapes:
             self._follow_new_shape(key, entry, self._structure, self.config)
         sharers = next(
             (group for group in tied if key in group and not self._trained_alone(saved_key)), [key]
         )
         for sharer in sharers:
-            (piece, *rest) = self._require(sharer)
+            (piece, *rest) = self._base.require(sharer)
             fits = (
                 piece.entry.shape == entry.shape or self._structure or self._took_new_head(piece.entry, entry)
             )
@@ -165,7 +109,7 @@ class MergePlan:
         if isinstance(indices, dict):
             indices = next((found for name, found in indices.items() if key.endswith(f"{name}.weight")), [])
         for sharer in next((group for group in tied if key in group), [key]):
-            output = self.outputs[self._require(sharer)[0].entry.key]
+            output = self.outputs[self._base.require(sharer)[0].entry.key]
             height, width = output.source.shape
             if rows.shape != (len(indices), width) or max(indices) >= height:
                 raise LoraGAError(
@@ -187,7 +131,7 @@ class MergePlan:
         if shape[1:] == entry.shape[1:] and shape[0] == structure.vocabulary:
             modelconfig.text_section(config)["vocab_size"] = entry.shape[0]
             # The BART family's buffer, which PEFT does not save, and transformers resizes with zeros.
-            for piece in self._find("final_logits_bias"):
+            for piece in self._base.find("final_logits_bias"):
                 self.outputs[piece.entry.key].new_width = entry.shape[0]
         elif shape[1:] == entry.shape[1:] and structure.labels in (shape[0], shape[0] - 1):
             count = entry.shape[0] - shape[0] + structure.labels  # DETR has one more class, for no object
@@ -196,7 +140,7 @@ class MergePlan:
             raise LoraGAError(f"The adapter's {key} has shape {entry.shape}, and the base's {shape}.")
 
     def _add(self, pair: Pair) -> None:
-        path, targeted = _unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
+        path, targeted = unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
         parameter = self._structure.wrapped_parameter(pair.path, targeted) if self._structure else None
         shape = list(self._structure.shapes[parameter]) if self._structure and parameter else []
         experts = shape[0] if len(shape) == 3 else 1
@@ -205,9 +149,9 @@ class MergePlan:
                 f"{path} is a grouped convolution, whose adapter is no weight update. Use export."
             )
         scaling = self._adapter.scaling(pair, parameter or path, experts)
-        transposed = pair.is_embedding or (self._is_transposed(path) and len(shape) != 2)
+        transposed = pair.is_embedding or (self._base.is_transposed(path) and len(shape) != 2)
         magnitude = self._adapter.others.get(f"{pair.path}.lora_magnitude_vector")
-        pieces = self._require(parameter or _unwrapped(self._weight_of(pair)))
+        pieces = self._base.require(parameter or unwrapped(self._base.weight_of(pair)))
         parts = max(piece.part for piece in pieces) + 1
         for piece in pieces:
             output = self.outputs[piece.entry.key]
@@ -220,7 +164,7 @@ class MergePlan:
             factors = partial(self._piece_factors, pair, experts, scaling, transposed, piece, parts)
             output.update = Update(factors, magnitude, transposed)
         if bias := self._adapter.others.get(f"{pair.path}.lora_B.bias"):
-            output = self.outputs[self._require(f"{path}.bias")[0].entry.key]
+            output = self.outputs[self._base.require(f"{path}.bias")[0].entry.key]
             output.update = Update(lambda: (bias.read().reshape(1, -1, 1), np.full((1, 1, 1), scaling, "f4")))
 
     def _piece_factors(
@@ -285,17 +229,6 @@ class MergePlan:
         return len({output.digest() for output in outputs}) == 1
 
 
-def _unwrapped(key: str) -> str:
-    return key.replace(".base_layer", "").replace(".token_adapter", "")
-
-
 def _read_factors(pair: Pair, experts: int) -> tuple[np.ndarray, np.ndarray]:
     b = rearrange(pair.b.read(), "out (r expert) ... -> expert out (r ...)", expert=experts)
     return b, rearrange(pair.a.read(), "(expert r) ... -> expert r (...)", expert=experts)
-
-
-def _sample(entry: Entry, transposed: bool) -> Sample:
-    shape = (entry.width, entry.shape[0]) if transposed else (entry.shape[0], entry.width)
-    rows, column = sample_positions(*shape)
-    positions = [column * entry.width + row if transposed else row * entry.width + column for row in rows]
-    return Sample.of(shape, (float(entry.read_flat(position, 1)[0]) for position in positions))
