@@ -32,6 +32,7 @@ class RecordedConfig(LoraConfig):
     # The base's own transformers configs, read at each save, since labels are often named after the init.
     base_config: Any = None
     base_generation: Any = None
+    usual_settings: dict[str, Any] | None = None  # what its files say of both
     is_of_task_model = False
     is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
 
@@ -70,6 +71,7 @@ class RecordedConfig(LoraConfig):
         if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):
             self.base_config, self.is_of_task_model = config, has_labels(base_model)
             self.base_generation = getattr(base_model, "generation_config", None)
+            self.usual_settings = overrides.usual_settings(config, self.base_generation)
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
         super().save_pretrained(save_directory, **kwargs)
@@ -80,19 +82,25 @@ class RecordedConfig(LoraConfig):
         if self.record is None:
             (folder / RECORD_FILE).unlink(missing_ok=True)
         else:
-            replace(self.record, model_config=self._of_the_base() or None).write(folder)
+            replace(self.record, model_config=self._of_the_base(self.record) or None).write(folder)
 
-    def _of_the_base(self) -> dict[str, Any]:
+    def _of_the_base(self, record: Record) -> dict[str, Any]:
         if (config := self.base_config) is None:
             return {}
-        settled = modelconfig.of_live_model(config, self.is_of_task_model)
-        return settled | overrides.of_live_model(config, self.base_generation)
+        found = modelconfig.of_live_model(config, self.is_of_task_model)
+        if earlier := (record.model_config or {}).get("generation"):  # a resumed run need not set it again
+            found["generation"] = earlier
+        if self.usual_settings:
+            found |= overrides.of_live_model(config, self.base_generation, self.usual_settings)
+        return found
 
     def take_over(self, record: Record, folder: Path) -> None:
         """Carry on with the run that was saved in `folder`."""
         offset = self.record.settings.get("offset", "adapter") if self.record else "adapter"
         self.whitening = Whitening({} if record.split else read_extras(folder))
         self.record, self.pending = record.continued(offset), False
+        if self.base_config is not None:
+            overrides.warn_if_not_set((record.model_config or {}).get("overrides", {}), self.base_config)
 
 
 WidenedConfig = RecordedConfig  # its name in models that the first release pickled

@@ -31,6 +31,9 @@ def of_live_model(config: Any, has_labels: bool) -> Json:
 def as_the_run_had_it(run: Json, base: Json) -> Json:
     """A copy of the base's config.json, but for the sizes that the saved tensors tell."""
     config = copy.deepcopy(overrides.applied(run.get("overrides", {}), base))
+    if run.get("overrides", {}).get("tie_word_embeddings"):
+        warn("The run set tie_word_embeddings, but the merged model keeps the base's own head, untied.")
+        config["tie_word_embeddings"] = False
     if "vocab_size" in run and text_section(config).get("vocab_size", 0) is None:  # left to a CTC head
         text_section(config)["vocab_size"] = run["vocab_size"]
     return config

@@ -22,6 +22,11 @@ def was_loaded(parameter: Any) -> bool:
     return getattr(parameter, "_is_hf_initialized", False)
 
 
+def never_stored(model: Any) -> list[str]:
+    """The keys of weights that the model computes as it is built, as Marian does its positions."""
+    return list(getattr(model, "_keys_to_ignore_on_save", None) or [])
+
+
 def has_stock_causal_loss(module: Any) -> bool:
     """`loss_function` itself is not read, since on a model without a loss that logs a warning."""
     return (

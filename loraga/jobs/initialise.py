@@ -30,7 +30,7 @@ def initialise(job: Job, examples: list[Example], *, check_only: bool = False) -
         base = loading.load_model(
             job, encoder, device, max(len(part) for row in rows for part in row.values())
         )
-        model = init(base, batches, lora_config=loading.for_task(lora_config, encoder), **job.init)
+        model = init(base, batches, lora_config=loading.for_model(lora_config, base), **job.init)
     if rank == 0:
         with new_folder(Path(job.output).expanduser()) as folder:
             model.save_pretrained(folder, save_embedding_layers=False)

@@ -19,6 +19,7 @@ from loraga.data.spec import Flag, Number, Section, Whole
 from loraga.errors import LoraGAError, import_extra, suggest, warn
 from loraga.jobs.config import Job, checked
 from loraga.model import refusals
+from loraga.model.default_config import cannot_be_adapted
 from loraga.settings import PAPER_LORA
 
 # Fields whose annotation says too little, or too much.
@@ -64,8 +65,12 @@ def lora_config(job: Job) -> LoraConfig:
     return config
 
 
-def for_task(config: LoraConfig, encoder: Encoder) -> LoraConfig:
-    config.task_type = config.task_type or ("SEQ_2_SEQ_LM" if encoder.encoder_decoder else "CAUSAL_LM")
+def for_model(config: LoraConfig, model: Any) -> LoraConfig:
+    if config.target_modules == "all-linear":
+        config.exclude_modules = config.exclude_modules or cannot_be_adapted(model)
+    config.task_type = config.task_type or (
+        "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    )
     return config
 
 

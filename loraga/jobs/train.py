@@ -54,7 +54,7 @@ class Run:
         sharded = self.arguments.fsdp or self.arguments.deepspeed
         base = loading.load_model(job, self.encoder, None if sharded else self.device, self.rows.longest)
         try:
-            return get_peft_model(base, copy.deepcopy(loading.for_task(self.lora_config, self.encoder)))
+            return get_peft_model(base, copy.deepcopy(loading.for_model(self.lora_config, base)))
         except (ValueError, TypeError) as error:
             raise LoraGAError(f"{job.source}: PEFT cannot add this adapter: {error}") from error
 

@@ -9,7 +9,8 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
-from loraga.compat.transformers_private import was_loaded
+from loraga.checkpoint.overrides import loaded_anew
+from loraga.compat.transformers_private import never_stored, was_loaded
 from loraga.distributed.sharding import local
 from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules
 from loraga.model.hosts import is_from
@@ -68,20 +69,38 @@ def _new_by_their_values(base: nn.Module) -> list[str]:
 
 def _left_by_the_loader(base: nn.Module) -> set[str]:
     """transformers marks each tensor that it loads. A copy, a shard or a quantised weight has no mark."""
-    vocabularies, modules = _vocabularies(base), dict(base.named_modules())
-    is_new = {
-        unwrapped_name(path): not was_loaded(weight)
+    if not isinstance(base, PreTrainedModel):
+        return set()
+    modules = dict(base.named_modules())
+    weights = {
+        unwrapped_name(path): weight
         for path, part in modules.items()
         if type(weight := dict(part.named_parameters(recurse=False)).get("weight")) is nn.Parameter
-        and not (weight.is_meta or getattr(part, "out_features", 0) in vocabularies)
-        and not any(name in path for name in _SAVED_OR_UNUSED)
+        and not (weight.is_meta or any(name in path for name in _SAVED_OR_UNUSED))
     }
-    if not isinstance(base, PreTrainedModel) or sum(is_new.values()) >= len(is_new) / 2:
+    unmarked = {path for path, weight in weights.items() if not was_loaded(weight)}
+    if not unmarked or len(unmarked) >= len(weights) / 2:
         return set()
-    hold_old = {outer for path, new in is_new.items() if not new for outer in _with_parents(path)}
-    only_new = {outer for path in is_new for outer in _with_parents(path)} - hold_old
+    new = {path for path in unmarked if not _is_made_from_the_checkpoint(path, weights, base)}
+    hold_old = {outer for path in weights.keys() - new for outer in _with_parents(path)}
+    only_new = {outer for path in new for outer in _with_parents(path)} - hold_old
     # PEFT cannot save a list as one module.
     return {path for path in only_new if not isinstance(modules.get(path), nn.ModuleList | nn.ModuleDict)}
+
+
+def _is_made_from_the_checkpoint(path: str, weights: dict[str, nn.Parameter], base: Any) -> bool:
+    """A fixed table, a resized vocabulary's layer, or one that the user has untied by a copy."""
+    weight = weights[path]
+    if f"{path}.weight" in never_stored(base):
+        return True
+    if len(weight) not in _vocabularies(base):
+        return False
+    loaded = loaded_anew(base.config)
+    sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (base.config, loaded) if each}
+    twins = (other for other in weights.values() if was_loaded(other) and other.shape == weight.shape)
+    return (
+        not loaded or len(sizes) > 1 or any(torch.equal(other[0].cpu(), weight[0].cpu()) for other in twins)
+    )
 
 
 def _with_parents(path: str) -> Iterator[str]:

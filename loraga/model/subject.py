@@ -7,18 +7,16 @@ from typing import Any
 from peft import LoraConfig, get_peft_model, inject_adapter_in_model
 from peft.tuners.tuners_utils import cast_adapter_dtype
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from loraga.distributed.sharding import fsdp_modules
 from loraga.errors import LoraGAError, suggest
-from loraga.model import heads, refusals
+from loraga.model import refusals
+from loraga.model.default_config import default_config
 from loraga.model.hosts import Host, find_host, is_from
 from loraga.model.kinds import find_targets
-from loraga.model.new_modules import modules_to_save
 from loraga.model.snapshot import own_random_state
 from loraga.model.targets import Target
 from loraga.model.weights import is_plain
-from loraga.settings import PAPER_LORA
 
 # Wrappers that keep the model in `.module`. Their own forward would start a gradient reduction.
 _ENGINES = {"DistributedDataParallel", "DataParallel", "DeepSpeedEngine"}
@@ -105,7 +103,7 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = _default_config(base)
+        lora_config = default_config(base)
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]
@@ -131,28 +129,6 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
         for parameter in trainable:
             parameter.requires_grad = id(parameter) not in originals
     return model
-
-
-def _default_config(base: nn.Module) -> LoraConfig:
-    saved = modules_to_save(base) or []
-    config = LoraConfig(**PAPER_LORA, modules_to_save=saved or None)
-    left = {
-        path: module
-        for path, module in base.named_modules()
-        if not any(f".{name}." in f".{path}." for name in saved)
-    }
-    linear = {path for path, module in left.items() if isinstance(module, nn.Linear | Conv1D)}
-    convolutions = {
-        path
-        for path, module in left.items()
-        if type(module) in (nn.Conv1d, nn.Conv2d, nn.Conv3d) and module.groups == 1
-    }
-    if not linear:  # as in a ResNet
-        return replace(config, target_modules=convolutions) if convolutions else LoraConfig(**PAPER_LORA)
-    # Outside transformers' usual tasks, "all-linear" would list a saved head too.
-    if "lm_head" in saved or (saved and not heads.is_task_model(base)):
-        config.target_modules = linear
-    return config
 
 
 def _add_adapter(base: Any, config: LoraConfig, adapter: str) -> Any:

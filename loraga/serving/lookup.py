@@ -1,7 +1,6 @@
 """Finding the stored tensors that an adapter's keys mean, and checking that they are the run's base."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positions
@@ -32,8 +31,7 @@ class Lookup:
         has_embedding = any(pair.is_embedding for pair in adapter.pairs)
         in_blocks = not has_embedding and all(re.search(r"\.\d+\..+\.", key) for key in keys)
         if self._renaming is None or (files.is_of_transformers and not in_blocks):
-            as_run = replace(files, config=config)
-            self.structure = structure_for(as_run, adapter.config, list(map(unwrapped, keys)))
+            self.structure = structure_for(files, config or {}, adapter.config, list(map(unwrapped, keys)))
             self.pieces = self.structure.pieces(files)
 
     def weight_of(self, pair: Pair) -> str:

@@ -1,7 +1,7 @@
 """What a merge must know of a model beyond its files: its keys once loaded, their shapes, and their ties."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from loraga.serving.modelfiles import ModelFiles, Piece
@@ -36,9 +36,18 @@ class Structure(Protocol):
     def wrapped_parameter(self, path: str, target_parameters: list[str]) -> str | None: ...
 
 
-def structure_for(files: ModelFiles, adapter: dict[str, Any], keys: list[str]) -> Structure:
-    """`keys` are the base tensors that the adapter changes."""
-    if (known := KnownDecoder.of(files, adapter)) and known.shapes.keys() >= set(keys):
+def structure_for(
+    files: ModelFiles, config: dict[str, Any], adapter: dict[str, Any], keys: list[str]
+) -> Structure:
+    """`config` is the run's model's, and `keys` are the base tensors that the adapter changes."""
+    changed = [name for name, value in config.items() if value != (files.config or {}).get(name)]
+    has_the_files_shapes = all(name.endswith("_token_id") for name in changed)
+    files = replace(files, config=config)
+    if (
+        has_the_files_shapes
+        and (known := KnownDecoder.of(files, adapter))
+        and known.shapes.keys() >= set(keys)
+    ):
         return known
     from loraga.serving.skeleton import Skeleton  # with torch, this takes some 360 MiB
 

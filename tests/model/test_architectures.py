@@ -29,6 +29,24 @@ def test_an_encoder_decoder(batches, tmp_path):
     check_life(tiny.t5, tiny.lora(task_type="SEQ_2_SEQ_LM"), batches, tmp_path, rate=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("cls", "config"),
+    [
+        (
+            hf.MambaForCausalLM,
+            hf.MambaConfig(vocab_size=tiny.VOCABULARY, hidden_size=32, num_hidden_layers=1),
+        ),
+        (hf.PhimoeForCausalLM, hf.PhimoeConfig(**tiny.DECODER, num_local_experts=4)),
+    ],
+)
+def test_the_default_config_leaves_out_what_peft_cannot_adapt(cls, config, batches, tmp_path):
+    model = tiny.train(loraga.init(tiny.built(cls, config), batches, 4, recipe="whitened"), batches)
+    model.save_pretrained(tmp_path)
+    loaded = oracle.stock_load(tiny.built(cls, config), tmp_path)
+    oracle.assert_close(tiny.logits(loaded), tiny.logits(model))
+    assert not torch.equal(tiny.logits(loaded), tiny.logits(tiny.built(cls, config)))
+
+
 def test_a_vision_model(tmp_path):
     def make():
         config = hf.ViTConfig(**tiny.SIZES, image_size=16, patch_size=4, num_labels=5)

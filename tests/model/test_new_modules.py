@@ -156,6 +156,7 @@ def test_what_the_loader_left_random_is_saved_whatever_its_name_or_values(batche
     model = tiny.train(loraga.init(load(0), batches, 4), batches)
     new = {"bert.embeddings.token_type_embeddings", "bert.encoder.layer.2"}
     assert set(model.peft_config["default"].modules_to_save) == new
+    assert "cls.predictions.decoder" not in oracle.factors(model)
     model.save_pretrained(tmp_path / "run")
     merged = hf.BertForMaskedLM.from_pretrained(
         loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
@@ -182,3 +183,25 @@ def test_a_ctc_head_has_a_rate_of_its_own(tmp_path):
     weight = model.get_base_model().lm_head.weight
     tiny.train_with(model, [batch], optimizer)
     assert optimizer.state[weight]["gain"] > 1 and schedule.base_lrs[1] > 3e-4
+
+
+@pytest.mark.parametrize("copied", [False, True])
+def test_an_untied_head_is_new_unless_it_is_a_copy_of_the_embeddings(copied, batches, tmp_path):
+    tiny.llama(tie_word_embeddings=True).save_pretrained(tmp_path / "base")
+    base = hf.LlamaForCausalLM.from_pretrained(tmp_path / "base", tie_word_embeddings=False)
+    if copied:
+        base.lm_head.weight.data = base.model.embed_tokens.weight.data.clone()
+    model = tiny.train(loraga.init(base, batches, 4), batches)
+    assert model.peft_config["default"].modules_to_save == (None if copied else ["lm_head"])
+    model.save_pretrained(tmp_path / "run")
+    merged = type(base).from_pretrained(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out"))
+    oracle.assert_close(tiny.logits(merged), tiny.logits(model))
+
+
+def test_a_table_that_is_computed_is_not_new(batches, tmp_path):
+    sizes = {"vocab_size": tiny.VOCABULARY, "d_model": 32, "pad_token_id": 0, "decoder_start_token_id": 0}
+    for side in ("encoder", "decoder"):
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 32}
+    tiny.built(hf.MarianMTModel, hf.MarianConfig(**sizes)).save_pretrained(tmp_path)
+    model = loraga.init(hf.MarianMTModel.from_pretrained(tmp_path), batches, 4)
+    assert model.peft_config["default"].modules_to_save is None

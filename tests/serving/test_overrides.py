@@ -11,7 +11,7 @@ import transformers as hf
 import loraga
 from tests import oracle, tiny
 
-ATTENTION = tiny.lora(target_modules=["v_proj"])
+ATTENTION = tiny.lora(target_modules=["v_proj", "value"])
 SEQ2SEQ = {"vocab_size": tiny.VOCABULARY, "d_model": 32, "decoder_layers": 1, "decoder_attention_heads": 2}
 SEQ2SEQ |= {"decoder_ffn_dim": 32, "dropout": 0.0, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 ENCODER = {"encoder_layers": 1, "encoder_attention_heads": 2, "encoder_ffn_dim": 32}
@@ -88,10 +88,63 @@ def test_a_generation_config_that_the_run_saved_wins(batches, tmp_path):
 
 
 def test_a_save_does_not_need_the_base_s_files(batches, tmp_path):
-    model = tiny.initialised(loaded(tiny.llama(), tmp_path), batches)
-    shutil.rmtree(tmp_path / "base")
+    model = tiny.initialised(loaded(tiny.llama(), tmp_path, rms_norm_eps=0.01), batches)
+    moved = shutil.move(tmp_path / "base", tmp_path / "moved")
     model.save_pretrained(tmp_path / "run", save_embedding_layers=False)
-    oracle.assert_close(tiny.logits(loraga.resume(tiny.llama(), tmp_path / "run")), tiny.logits(model))
+    merged = hf.LlamaForCausalLM.from_pretrained(loraga.merge(moved, tmp_path / "run", tmp_path / "out"))
+    oracle.assert_close(tiny.logits(merged), tiny.logits(model))
+
+
+@pytest.mark.parametrize("again", [{}, {"rms_norm_eps": 0.01}])
+def test_a_resumed_run_names_a_setting_that_it_lacks_and_keeps_how_it_generates(again, tmp_path, recwarn):
+    base = loaded(tiny.llama(), tmp_path, rms_norm_eps=0.01)
+    base.generation_config.max_new_tokens = 3
+    tiny.initialised(base).save_pretrained(tmp_path / "first")
+    base = type(base).from_pretrained(tmp_path / "base", **again)
+    loraga.resume(base, tmp_path / "first").save_pretrained(tmp_path / "run")
+    assert any("'rms_norm_eps': 0.01" in str(each.message) for each in recwarn) != bool(again)
+    out = loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
+    assert hf.GenerationConfig.from_pretrained(out).max_new_tokens == 3
+
+
+def test_a_watermark_is_kept_and_what_json_cannot_hold_is_named(batches, tmp_path):
+    base = loaded(tiny.llama(), tmp_path)
+    base.generation_config.watermarking_config = hf.WatermarkingConfig(bias=3.0)
+    base.generation_config.sequence_bias = {(5,): -1.0}
+    with pytest.warns(loraga.LoraGAWarning, match="sequence_bias"):
+        _, merged = trained_and_merged(base, batches[0], tmp_path)
+    assert merged.generation_config.watermarking_config.bias == 3
+
+
+def test_a_padding_token_is_kept_where_the_model_has_it(batches, tmp_path):
+    """RoBERTa counts its positions from it."""
+    roberta = tiny.built(hf.RobertaForMaskedLM, hf.RobertaConfig(**tiny.SIZES))
+    trained_and_merged(loaded(roberta, tmp_path / "a", pad_token_id=3), batches[0], tmp_path / "a")
+    base = loaded(tiny.llama(), tmp_path / "b")
+    base.config.pad_token_id = tiny.VOCABULARY
+    assert trained_and_merged(base, batches[0], tmp_path / "b")[1].config.pad_token_id is None
+
+
+def test_rope_is_kept_where_the_file_has_the_same_names(batches, tmp_path):
+    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
+    _, merged = trained_and_merged(loaded(tiny.llama(), tmp_path, rope_parameters=rope), batches[0], tmp_path)
+    assert merged.config.rope_parameters == rope
+
+
+def test_a_head_that_the_user_has_tied_is_named(batches, tmp_path):
+    base = loaded(tiny.llama(), tmp_path)
+    base.config.tie_word_embeddings = True
+    base.tie_weights()
+    tiny.initialised(base, batches).save_pretrained(tmp_path / "run")
+    with pytest.warns(loraga.LoraGAWarning, match="keeps the base's own head"):
+        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
+
+
+def test_a_longer_table_of_positions(batches, tmp_path):
+    base = loaded(tiny.gpt2(n_positions=16), tmp_path, n_positions=32, ignore_mismatched_sizes=True)
+    trained_and_merged(
+        base, batches[0], tmp_path, tiny.lora(target_modules=["c_fc"], modules_to_save=["wpe"])
+    )
 
 
 @pytest.mark.parametrize(
