@@ -1,4 +1,4 @@
-# Pictures on a convolutional network whose BatchNorm trains, where loraga warns of its chosen rate.
+# Pictures on a convolutional network whose BatchNorm trains.
 setting:
   {task: digits-batchnorm, model: microsoft/resnet-18, batch_size: 16, micro_batch: 16, steps: 40,
    tune_rows: 256, test_rows: 512, longest: 64}
@@ -10,5 +10,4 @@ arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 20}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
-  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}

@@ -11,4 +11,5 @@ arms:
   lora-fast-head: {method: lora-fast-head, options: {ratio: 10, head_first: true}, lr: 6.8e-4, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 20}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
-from statistics import median
+from statistics import fmean, median
+
+from torch import nn
 
 from loraga.checkpoint.record import Terrain
 from loraga.errors import LoraGAError, warn
@@ -15,6 +17,8 @@ WARMUP = 0.05
 WARMUP_BEHIND_A_HEAD, MOST_STEPS_FOR_A_HEAD = 0.3, 40
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
 WHITENED_STEP, LORA_GA_STEP, HEAD_STEP, FEATURE_STEP = 0.056, 0.02, 1.3, 0.07
+# Fitted on five convolutional networks whose BatchNorm trains. The second is a multiple of the usual ceiling.
+NORMED_STEP, NORMED_CEILING = 0.17, 2
 # They were fitted up to this rank, and near this width and length.
 RANK, WIDTH, STEPS = 32, 576, 32
 # LoRA-GA's best rate did not fall with a run's length up to this, the longest that was tried.
@@ -98,18 +102,35 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if record.split:  # it errs low on a classifier as it is, so every token counts
         rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
         return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
-    if norms.that_train(subject.runner):
-        warn(
-            "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, "
-            "or put the norms alone in eval mode before the init, and keep them so."
-        )
     seen = _counted_tokens(terrain) * record.report.batches_used
     rate *= WHITENED_STEP
     if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears
         rate = max(FEATURE_STEP / terrain.feature_steepness, LEAST_BEHIND_A_HEAD * rate)
-    rate *= _for_run(terrain, steps, batches_per_step)
     rate *= min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
-    return min(rate, _ceiling(subject)) * seen / (seen + FEW_TOKENS)
+    ceiling = _ceiling(subject)
+    if normed := _under_batch_norm(subject, terrain):
+        rate, ceiling = normed, NORMED_CEILING * ceiling
+    return min(rate * _for_run(terrain, steps, batches_per_step), ceiling) * seen / (seen + FEW_TOKENS)
+
+
+def _under_batch_norm(subject: Subject, terrain: Terrain) -> float | None:
+    """Norms that train hide the weights' scale from the loss, and make its gradients look far steeper than
+    they are. So a step is sized by the weights' rows alone. None where that was not measured."""
+    if not (training := norms.that_train(subject.runner)):
+        return None
+    samples = subject.config.record.fingerprint
+    rates = [
+        math.sqrt(fmean(v**2 for v in samples[t.name].values) * t.d_in / t.rank) / abs(t.scaling)
+        for t in subject.targets
+        if isinstance(t.base, nn.Conv2d) and t.name in samples and t.scaling
+    ]
+    if terrain.feature_steepness and min(len(training), len(rates)) > len(subject.targets) / 2:
+        return NORMED_STEP * median(rates)
+    warn(
+        "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, or "
+        "put the norms alone in eval mode before the init, and keep them so."
+    )
+    return None
 
 
 def most_rise(subject: Subject, peak: float) -> float:

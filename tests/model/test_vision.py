@@ -152,9 +152,27 @@ def test_only_a_norm_that_trains_is_warned_of(in_eval_mode, recwarn):
     base, is_held = network(norm=nn.BatchNorm2d), in_eval_mode == "norm"
     base.get_submodule(in_eval_mode).eval()
     base.conv.train()
-    loraga.create_optimizer(initialised(base, recipe="whitened"), 8)
+    loraga.create_optimizer(initialised(base, recipe="whitened"), 8)  # one norm is too few for their rule
     said = " ".join(str(each.message) for each in recwarn)
     assert ["running statistics" in said, "Where BatchNorm trains" in said] == [not is_held] * 2
+
+
+@pytest.mark.filterwarnings("error:.*BatchNorm trains")
+def test_where_batch_norm_trains_the_rate_follows_the_weights_size_and_the_scaling():
+    """The norms hide the size from the loss, so the same step is the same share of it."""
+
+    def chosen(size=1, alpha=8):
+        base = network(norm=nn.Identity)
+        base.act, base.conv = nn.BatchNorm2d(16), nn.Conv2d(16, 16, 3, bias=False)
+        base.pool = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), base.pool)
+        base.conv.weight.data = base.conv.weight.sign() * size / 144**0.5  # rows of that length
+        config = tiny.lora(target_modules=["conv"], modules_to_save=["fc"], lora_alpha=alpha)
+        model = initialised(base, lora_config=config, recipe="whitened")
+        return loraga.create_optimizer(model, 32)[1].base_lrs[0]
+
+    for_noise, for_few_tokens = (60 / 560) ** 0.5, 32 / 160  # docs/tuning.md, for batches of four labels
+    assert chosen() == pytest.approx(0.17 / 8 * for_noise * for_few_tokens, 1e-3)
+    assert [chosen(size=2), chosen(alpha=4)] == pytest.approx([2 * chosen()] * 2, 1e-3)
 
 
 @pytest.mark.filterwarnings("error:.*BatchNorm trains")
