@@ -14,11 +14,12 @@ from loraga.adapter.whitening import Whitening
 from loraga.checkpoint import modelconfig, overrides
 from loraga.checkpoint.extras import read_extras, write_extras
 from loraga.checkpoint.fingerprint import check_same_base
-from loraga.checkpoint.folder import CONFIG_FILE, check_same_size
+from loraga.checkpoint.folder import CONFIG_FILE, WEIGHTS_FILE, check_same_size
 from loraga.checkpoint.record import RECORD_FILE, Record, read_json
 from loraga.checkpoint.sizes import Sizes
+from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat import peft_private
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, warn
 from loraga.model.heads import has_labels
 
 
@@ -82,7 +83,19 @@ class RecordedConfig(LoraConfig):
         if self.record is None:
             (folder / RECORD_FILE).unlink(missing_ok=True)
         else:
-            replace(self.record, model_config=self._of_the_base(self.record) or None).write(folder)
+            run = self._of_the_base(self.record)
+            replace(self.record, model_config=run or None).write(folder)
+            self._warn_of_unsaved_tokens(run, folder / WEIGHTS_FILE)
+
+    def _warn_of_unsaved_tokens(self, run: dict[str, Any], weights: Path) -> None:
+        """Now the user still has them. PEFT writes the weights before the config."""
+        if self.usual_settings and weights.is_file():
+            try:
+                modelconfig.check_vocabulary(
+                    run, self.usual_settings["config"], read_entries(weights).values()
+                )
+            except LoraGAError as error:
+                warn(str(error))
 
     def _of_the_base(self, record: Record) -> dict[str, Any]:
         if (config := self.base_config) is None:

@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from loraga.checkpoint import overrides
+from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError, warn
 
 Json = dict[str, Any]
@@ -36,16 +37,26 @@ def as_the_run_had_it(run: Json, base: Json) -> Json:
         config["tie_word_embeddings"] = False
     if "vocab_size" in run and text_section(config).get("vocab_size", 0) is None:  # left to a CTC head
         text_section(config)["vocab_size"] = run["vocab_size"]
+    if "num_hidden_layers" in text_section(run.get("overrides", {})):
+        _drop_the_types_of_dropped_layers(text_section(config))
     return config
 
 
-def check_vocabulary(run: Json, base: Json, saved_heights: Iterable[int]) -> None:
+def _drop_the_types_of_dropped_layers(config: Json) -> None:
+    """transformers lets a user lower the depth alone, but refuses a file whose lists are longer than it."""
+    for name in ("layer_types", "mlp_layer_types"):
+        if isinstance(config.get(name), list):
+            config[name] = config[name][: config["num_hidden_layers"]]
+
+
+def check_vocabulary(run: Json, base: Json, saved: Iterable[Entry]) -> None:
     """PEFT does not notice that a multimodal model's embeddings were resized, and leaves them out."""
     ours, theirs = run.get("vocab_size"), text_section(base).get("vocab_size")
-    if ours and theirs and ours != theirs and ours not in saved_heights:
+    heights = (entry.shape[0] for entry in saved if len(entry.shape) == 2 and ".lora_" not in entry.key)
+    if ours and theirs and ours != theirs and ours not in heights:
         raise LoraGAError(
             f"The run had {ours} tokens and the base has {theirs}, and the adapter holds no embeddings. Save "
-            "the run with save_embedding_layers=True, or merge into the model as the run had it."
+            "the run with save_embedding_layers=True, or use it with the model as the run had it."
         )
 
 

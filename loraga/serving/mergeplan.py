@@ -40,8 +40,7 @@ class MergePlan:
         self.generation: dict[str, Any] | None = run.get("generation")
         self.outputs = {key: Output(key, e.file.name, e, e) for key, e in files.entries.items()}
 
-        heights = [entry.shape[0] for entry in self._saved.values() if len(entry.shape) == 2]
-        modelconfig.check_vocabulary(run, files.config or {}, heights)
+        modelconfig.check_vocabulary(run, files.config or {}, self._saved.values())
         self._base = Lookup(files, adapter, [*self._saved, *self._token_rows], self.config)
         self._structure, self._pieces = self._base.structure, self._base.pieces
         self._base.check_base()

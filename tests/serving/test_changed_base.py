@@ -136,7 +136,7 @@ def test_bart_s_output_bias_follows_its_vocabulary(size, tmp_path):
     oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model.eval(), data[0]))
 
 
-def test_a_multimodal_model_s_added_tokens_must_have_been_saved(batches, tmp_path):
+def test_a_multimodal_model_s_added_tokens_must_have_been_saved(batches, tmp_path, recwarn):
     vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.Gemma3Config(
         text_config=tiny.DECODER | {"head_dim": 16},
@@ -147,10 +147,13 @@ def test_a_multimodal_model_s_added_tokens_must_have_been_saved(batches, tmp_pat
     base = hf.Gemma3ForConditionalGeneration.from_pretrained(tmp_path / "base")
     base.resize_token_embeddings(104)
     model = tiny.initialised(base, batches, tiny.lora(target_modules=".*language_model.*q_proj"))
-    tiny.train(model, batches).save_pretrained(tmp_path / "run")
-    with pytest.raises(loraga.LoraGAError, match="104 tokens and the base has 96.*save_embedding_layers"):
+    lacking = "104 tokens and the base has 96.*save_embedding_layers"
+    with pytest.warns(match=lacking):
+        tiny.train(model, batches).save_pretrained(tmp_path / "run")
+    with pytest.raises(loraga.LoraGAError, match=lacking):
         loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
     model.save_pretrained(tmp_path / "run", save_embedding_layers=True)
+    assert not [each for each in recwarn if "holds no embeddings" in str(each.message)]
     out = loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
     oracle.assert_close(tiny.logits(type(base).from_pretrained(out)), tiny.logits(model))
 

@@ -140,6 +140,13 @@ def test_a_head_that_the_user_has_tied_is_named(batches, tmp_path):
         loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
 
 
+def test_a_model_that_was_cut_to_fewer_layers(batches, tmp_path):
+    config = hf.Qwen2Config(**tiny.DECODER | {"num_hidden_layers": 3})
+    base = loaded(tiny.built(hf.Qwen2ForCausalLM, config), tmp_path, num_hidden_layers=2)
+    _, merged = trained_and_merged(base, batches[0], tmp_path)
+    assert len(merged.model.layers) == len(merged.config.layer_types) == 2
+
+
 def test_a_longer_table_of_positions(batches, tmp_path):
     base = loaded(tiny.gpt2(n_positions=16), tmp_path, n_positions=32, ignore_mismatched_sizes=True)
     trained_and_merged(
