@@ -4,6 +4,8 @@ import gzip
 import json
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import pytest
 
 import loraga
@@ -74,6 +76,15 @@ def test_a_folder_s_text_stays_text():
         Path(f"set/{name}.csv").write_text(f"question,answer\nNA,{answer}\n")
     with pytest.warns(loraga.LoraGAWarning, match="other.csv"):
         assert pairs_in("set") + pairs_in("set", split="test") == [("NA", "007"), ("NA", "3.50")]
+
+
+@pytest.mark.parametrize("path", ["set/train.parquet", "set"])
+def test_a_narrow_float_reads_as_it_was_typed(path):
+    Path("set").mkdir()
+    columns = {"question": [0.10000000149011612] * 3, "answer": pyarrow.array([3.8, 0, 5], "float32")}
+    columns["unused"] = pyarrow.array([None, float("nan"), 1], "float32")
+    pyarrow.parquet.write_table(pyarrow.table(columns), "set/train.parquet")
+    assert pairs_in(path) == [("0.10000000149011612", answer) for answer in ("3.8", "0.0", "5.0")]
 
 
 def test_a_folder_s_own_reader_options_are_followed():

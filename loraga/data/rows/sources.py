@@ -1,9 +1,12 @@
 """Choosing the reader for a path, and the formats that need no help."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from loraga.data.rows.jsonfiles import json_rows
 from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, too_long
@@ -84,7 +87,7 @@ def _parquet_rows(path: Path) -> Rows:
     try:
         with parquet.ParquetFile(path) as file:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=16))
-            for number, row in enumerate(rows, start=1):
+            for number, row in enumerate(_with_short_floats(rows, file.schema_arrow), start=1):
                 yield Row(f"{path}, row {number}", row)
     except (OSError, ValueError) as error:
         raise LoraGAError(f"{path}: cannot be read as Parquet: {error}") from error
@@ -94,5 +97,14 @@ def _hub_rows(name: str, data: Data) -> Rows:
     datasets = import_extra("datasets", "data")
     with _loading(name):
         rows = datasets.load_dataset(name, data.name, split=data.split, streaming=True)
-        for number, row in enumerate(rows, start=1):
+        schema = rows.features.arrow_schema if rows.features else []
+        for number, row in enumerate(_with_short_floats(rows, schema), start=1):
             yield Row(f"{name}, row {number}", row)
+
+
+def _with_short_floats(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
+    """Arrow widens a float32 for Python, so a score of 3.8 would be learnt as 3.799999952316284."""
+    types = {"float": np.float32, "halffloat": np.float16}
+    narrow = {field.name: types[str(field.type)] for field in schema if str(field.type) in types}
+    for row in rows:
+        yield row | {name: float(str(kind(row[name]))) for name, kind in narrow.items() if row[name]}
