@@ -21,6 +21,7 @@ from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat import peft_private
 from loraga.errors import LoraGAError, warn
 from loraga.model.heads import has_labels
+from loraga.model.positions import PositionTables
 
 
 class RecordedConfig(LoraConfig):
@@ -34,6 +35,7 @@ class RecordedConfig(LoraConfig):
     base_config: Any = None
     base_generation: Any = None
     usual_settings: dict[str, Any] | None = None  # what its files say of both
+    positions = PositionTables()
     is_of_task_model = False
     is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
 
@@ -72,6 +74,7 @@ class RecordedConfig(LoraConfig):
         if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):
             self.base_config, self.is_of_task_model = config, has_labels(base_model)
             self.base_generation = getattr(base_model, "generation_config", None)
+            self.positions = PositionTables.of(base_model)
             self.usual_settings = overrides.usual_settings(config, self.base_generation)
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
@@ -101,10 +104,14 @@ class RecordedConfig(LoraConfig):
         if (config := self.base_config) is None:
             return {}
         found = modelconfig.of_live_model(config, self.is_of_task_model)
+        if self.positions.ignore("pad_token_id", found.get("pad_token_id")):
+            found.pop("pad_token_id", None)
         if earlier := (record.model_config or {}).get("generation"):  # a resumed run need not set it again
             found["generation"] = earlier
         if self.usual_settings:
-            found |= overrides.of_live_model(config, self.base_generation, self.usual_settings)
+            found |= overrides.of_live_model(
+                config, self.base_generation, self.usual_settings, self.positions.ignore
+            )
         return found
 
     def take_over(self, record: Record, folder: Path) -> None:

@@ -35,6 +35,7 @@ def as_the_run_had_it(run: Json, base: Json) -> Json:
     if run.get("overrides", {}).get("tie_word_embeddings"):
         warn("The run set tie_word_embeddings, but the merged model keeps the base's own head, untied.")
         config["tie_word_embeddings"] = False
+    overrides.warn_of_those_taken(config, base)
     if "vocab_size" in run and text_section(config).get("vocab_size", 0) is None:  # left to a CTC head
         text_section(config)["vocab_size"] = run["vocab_size"]
     if "num_hidden_layers" in text_section(run.get("overrides", {})):

@@ -5,16 +5,20 @@ A live config differs from its file in many ways, so it is compared with the sam
 
 import json
 import re
+from collections.abc import Callable
 from contextlib import suppress
+from numbers import Integral
 from typing import Any
 
 from loraga.errors import warn
 
 Json = dict[str, Any]
+Skip = Callable[[str, Any, Any], bool]  # of a setting's name, its live value and its file's
 # As patterns of whole names. The last are those that `modelconfig` and the merge settle themselves.
 _OF_LOADING = (
     "_.*|.*dtype|.*_plan|unsloth_.*|(quantization|distributed|compile)_config|architectures|auto_map"
-    "|transformers_version|return_dict|output_(attentions|hidden_states|router_logits)"
+    "|transformers_version|return_dict(_in_generate)?|output_(attentions|hidden_states|(router_)?logits|scores)"
+    "|cache_implementation"
 )
 _OF_TRAINING = "use_cache|.*dropout.*|.*drop|.*checkpointing.*|mask_(time|feature)_(prob|length|min_masks)"
 _SETTLED = "vocab_size|id2label|label2id|problem_type"
@@ -22,8 +26,24 @@ _LEFT_OUT = re.compile(f"{_OF_LOADING}|{_OF_TRAINING}|{_SETTLED}")
 
 
 def loaded_anew(config: Any) -> Any:
-    """None for a model that was built from a config, or whose files are not on this machine."""
-    return _from_files(type(config), config) if getattr(config, "name_or_path", None) else None
+    """None for a model that was built from a config, or whose files are in a subfolder or not here."""
+    if not getattr(config, "name_or_path", None):
+        return None
+    stored = _from_files(config.get_config_dict, config)  # without a file, `from_pretrained` gives defaults
+    return _from_files(config.from_pretrained, config) if stored and stored[0] else None
+
+
+def may_have_other_layers(config: Any) -> bool:
+    """Than the checkpoint that the model was loaded from."""
+    if (loaded := loaded_anew(config)) is None:
+        return True
+
+    def sizes(each: Any) -> list[Any]:
+        names = ("vocab_size", "num_labels", "tie_word_embeddings")
+        return [getattr(part, name, None) for part in (each, each.get_text_config()) for name in names]
+
+    changed = _difference(config.to_dict(), loaded.to_dict(), lambda name, *_: name.endswith("_token_id"))
+    return bool(changed) or sizes(config) != sizes(loaded)
 
 
 def usual_settings(config: Any, generation: Any) -> Json | None:
@@ -31,29 +51,42 @@ def usual_settings(config: Any, generation: Any) -> Json | None:
     if (loaded := loaded_anew(config)) is None:
         return None
     if generation is not None:
-        generation = _from_files(type(generation), config) or type(generation).from_model_config(loaded)
+        generation = _from_files(generation.from_pretrained, config) or generation.from_model_config(loaded)
     return {"config": loaded.to_dict(), "generation": _generation_settings(generation)}
 
 
-def of_live_model(config: Any, generation: Any, usual: Json) -> Json:
+def of_live_model(config: Any, generation: Any, usual: Json, unused: Skip) -> Json:
     ours = _generation_settings(generation)
     found = {
-        "overrides": _difference(config.to_dict(), usual["config"]),
+        "overrides": _difference(config.to_dict(), usual["config"], unused),
         "generation": ours if ours != usual["generation"] else {},
     }
     return {name: _as_json(part) for name, part in found.items() if part}
 
 
 def applied(overrides: Json, config: Json) -> Json:
+    """RoPE's are left to the user: they are often set on a model that is already built, to no effect."""
     changed = dict(config)
     for name, value in overrides.items():
-        if not isinstance(value, dict):
-            changed[name] = value
-        elif name in config:
-            changed[name] = applied(value, config[name]) if isinstance(config[name], dict) else value
+        if name.startswith("rope_") or (isinstance(value, dict) and name not in config):
+            warn(
+                f"The run set {name} to {value}, and the merged config.json lacks that. Put it there if the "
+                "run's model was loaded with it."
+            )
+        elif isinstance(value, dict) and isinstance(config[name], dict):
+            changed[name] = applied(value, config[name])
         else:
-            warn(f"The run set {name} to {value}, and the merged config.json lacks that. Put it there.")
+            changed[name] = value
     return changed
+
+
+def warn_of_those_taken(merged: Json, base: Json) -> None:
+    """A config does not tell whether a setting came before the model was built."""
+    if taken := _difference(merged, base, lambda name, *_: name.endswith("_token_id")):
+        warn(
+            f"The merged config.json has the run's {taken}. The run may not have used one that was set after "
+            "its model was loaded: put the base's value back for that."
+        )
 
 
 def warn_if_not_set(overrides: Json, config: Any) -> None:
@@ -64,21 +97,27 @@ def warn_if_not_set(overrides: Json, config: Any) -> None:
         warn(f"The run's model had {lacking} in its config, and this one has not. Load it as the run did.")
 
 
-def _from_files(cls: Any, config: Any) -> Any:
+def _from_files(load: Callable[..., Any], config: Any) -> Any:
     revision = getattr(config, "_commit_hash", None)
     with suppress(Exception):  # the class may be a model's own code, and a run must not fail for its sake
-        return cls.from_pretrained(config.name_or_path, local_files_only=True, revision=revision)
+        return load(config.name_or_path, local_files_only=True, revision=revision)
     return None
 
 
-def _difference(live: Json, loaded: Json) -> Json:
+def _difference(live: Json, loaded: Json, skip: Skip = lambda *_: False) -> Json:
     found = {}
-    for name, value in live.items():
-        if _LEFT_OUT.fullmatch(str(name)) or value == loaded.get(name) or _cannot_load(name, live):
+    for name, held in live.items():
+        value, was = held.tolist() if hasattr(held, "tolist") else held, loaded.get(name)
+        if (
+            _LEFT_OUT.fullmatch(str(name))
+            or value == was
+            or _cannot_load(name, live)
+            or skip(str(name), value, was)
+        ):
             continue
         if not isinstance(value, dict):
             found[name] = value
-        elif inside := _difference(value, loaded[name] if isinstance(loaded.get(name), dict) else {}):
+        elif inside := _difference(value, was if isinstance(was, dict) else {}, skip):
             found[name] = inside
     return found
 
@@ -86,7 +125,8 @@ def _difference(live: Json, loaded: Json) -> Json:
 def _cannot_load(name: str, live: Json) -> bool:
     """An untied head would start random, and a padding token that was only added to the tokenizer fails."""
     if name == "pad_token_id":
-        return (live[name] or 0) >= (live.get("vocab_size") or float("inf"))
+        pad = live[name] or 0
+        return not isinstance(pad, Integral) or int(pad) >= (live.get("vocab_size") or float("inf"))
     return name == "tie_word_embeddings" and not live[name]
 
 

@@ -9,7 +9,7 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
-from loraga.checkpoint.overrides import loaded_anew
+from loraga.checkpoint.overrides import loaded_anew, may_have_other_layers
 from loraga.compat.transformers_private import never_stored, was_loaded
 from loraga.distributed.sharding import local
 from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules
@@ -61,7 +61,7 @@ def _new_by_their_values(base: nn.Module) -> list[str]:
     def is_new(head: nn.Module) -> bool:
         own = [part for name, part in head.named_modules() if "lora_" not in name]
         last = [part for part in own if isinstance(part, nn.Linear | nn.Conv2d)][-1:]
-        can_train = [part for part in last if is_plain(part.weight)]
+        can_train = [part for part in last if is_plain(part.weight) and not was_loaded(part.weight)]
         return any(_is_untrained(p) and getattr(p, "out_features", 0) not in vocabularies for p in can_train)
 
     return _outermost({path for path, head in found.items() if is_new(head)})
@@ -81,6 +81,8 @@ def _left_by_the_loader(base: nn.Module) -> set[str]:
     unmarked = {path for path, weight in weights.items() if not was_loaded(weight)}
     if not unmarked or len(unmarked) >= len(weights) / 2:
         return set()
+    if type(base).__name__ in (base.config.architectures or []) and not may_have_other_layers(base.config):
+        return set()  # copies, as a merge of an earlier adapter leaves
     new = {path for path in unmarked if not _is_made_from_the_checkpoint(path, weights, base)}
     hold_old = {outer for path in weights.keys() - new for outer in _with_parents(path)}
     only_new = {outer for path in new for outer in _with_parents(path)} - hold_old

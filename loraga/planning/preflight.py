@@ -87,7 +87,7 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
     ]:
         warn(
             f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
-            "List their modules in modules_to_save, or save them yourself."
+            "List their modules in modules_to_save, save them yourself, or freeze them."
         )
     training = norms.that_train(subject.runner)
     if drifting := [

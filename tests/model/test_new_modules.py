@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers as hf
+from peft import get_peft_model
 
 import loraga
 from tests import oracle, tiny
@@ -165,9 +166,32 @@ def test_what_the_loader_left_random_is_saved_whatever_its_name_or_values(batche
         oracle.assert_close(tiny.logits(other.eval()), tiny.logits(model))
 
 
+def after_an_earlier_stage(base):
+    base.config.pad_token_id = 0
+    return get_peft_model(base, tiny.lora(modules_to_save=["lm_head", "norm"])).merge_and_unload()
+
+
+@pytest.mark.filterwarnings("error:.*may start random")
+def test_a_loaded_head_is_not_new_whatever_its_values(batches, tmp_path):
+    trained = tiny.bert(hf.BertForSequenceClassification, num_labels=3)
+    trained.classifier.reset_parameters()
+    trained.save_pretrained(tmp_path)
+    batch = batches[0] | {"labels": batches[0]["input_ids"][:, 0] % 2}
+    model = tiny.initialised(
+        type(trained).from_pretrained(tmp_path), [batch], tiny.lora(target_modules=["value"])
+    )
+    assert model.peft_config["default"].modules_to_save is None
+
+
 @pytest.mark.filterwarnings("error:.*may start random")
 @pytest.mark.parametrize(
-    "change", [copy.deepcopy, lambda m: m.double(), lambda m: m.resize_token_embeddings(104) and m]
+    "change",
+    [
+        copy.deepcopy,
+        lambda m: m.double(),
+        lambda m: m.resize_token_embeddings(104) and m,
+        after_an_earlier_stage,
+    ],
 )
 def test_a_loaded_weight_is_not_taken_for_a_new_one(change, batches, tmp_path):
     tiny.llama().save_pretrained(tmp_path)

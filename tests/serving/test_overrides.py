@@ -56,9 +56,11 @@ def test_a_setting_that_changes_the_outputs_is_kept_and_those_of_training_are_no
         tiny.llama(use_cache=True), tmp_path, rms_norm_eps=0.01, attention_dropout=0.2, use_cache=False
     )
     base.config.threshold = np.float32(0.5)
-    trained_and_merged(base, batches[0], tmp_path)
+    base.config.class_weights = np.array([1.0, 2.0])
+    with pytest.warns(loraga.LoraGAWarning, match="has the run's .*'rms_norm_eps': 0.01"):
+        trained_and_merged(base, batches[0], tmp_path)
     before, after = (json.loads((tmp_path / name / "config.json").read_text()) for name in ("base", "out"))
-    assert after == before | {"rms_norm_eps": 0.01, "threshold": 0.5}
+    assert after == before | {"rms_norm_eps": 0.01, "threshold": 0.5, "class_weights": [1, 2]}
     before, after = ((tmp_path / name / "generation_config.json").read_text() for name in ("base", "out"))
     assert after == before
 
@@ -125,10 +127,40 @@ def test_a_padding_token_is_kept_where_the_model_has_it(batches, tmp_path):
     assert trained_and_merged(base, batches[0], tmp_path / "b")[1].config.pad_token_id is None
 
 
-def test_rope_is_kept_where_the_file_has_the_same_names(batches, tmp_path):
-    rope = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
-    _, merged = trained_and_merged(loaded(tiny.llama(), tmp_path, rope_parameters=rope), batches[0], tmp_path)
-    assert merged.config.rope_parameters == rope
+LATE = {
+    "RoBERTa's padding": (hf.RobertaForMaskedLM, {"pad_token_id": 3}),
+    "a classifier's padding": (hf.RobertaForSequenceClassification, {"pad_token_id": 3}),
+    "BERT's positions": (hf.BertForMaskedLM, {"max_position_embeddings": 2048}),
+    "OPT's positions": (hf.OPTForCausalLM, {"max_position_embeddings": 4096}),
+}
+
+
+@pytest.mark.parametrize("case", LATE)
+def test_a_setting_that_came_too_late_for_the_table_of_positions_is_left_out(case, batches, tmp_path):
+    cls, late = LATE[case]
+    base = loaded(tiny.built(cls, cls.config_class(**tiny.SIZES)), tmp_path)
+    base.config.update(late)
+    labels = {"labels": batches[0]["input_ids"][:, 0] % 2} if "classifier" in case else {}
+    trained_and_merged(base, batches[0] | labels, tmp_path)
+
+
+def test_rope_that_is_set_on_a_built_model_is_named_and_left_out(batches, tmp_path):
+    base = loaded(tiny.llama(), tmp_path)
+    base.config.rope_parameters = {"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0}
+    with pytest.warns(loraga.LoraGAWarning, match="The run set rope_parameters"):
+        trained_and_merged(base, batches[0], tmp_path)
+
+
+def test_a_list_of_padding_tokens_does_not_stop_a_save(batches, tmp_path):
+    base = loaded(tiny.llama(), tmp_path)
+    vars(base.config)["pad_token_id"] = [1, 2]  # only some config classes check it
+    assert trained_and_merged(base, batches[0], tmp_path)[1].config.pad_token_id is None
+
+
+@pytest.mark.filterwarnings("error::loraga.LoraGAWarning")
+def test_a_model_from_a_subfolder_is_not_compared_with_its_class_s_defaults(batches, tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    trained_and_merged(hf.LlamaForCausalLM.from_pretrained(tmp_path, subfolder="base"), batches[0], tmp_path)
 
 
 def test_a_head_that_the_user_has_tied_is_named(batches, tmp_path):
