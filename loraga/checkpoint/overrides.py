@@ -25,6 +25,11 @@ _SETTLED = "vocab_size|id2label|label2id|problem_type"
 _LEFT_OUT = re.compile(f"{_OF_LOADING}|{_OF_TRAINING}|{_SETTLED}")
 
 
+def is_token_id(name: str, *_: Any) -> bool:
+    """It serves as a `Skip` too."""
+    return name.endswith("_token_id")
+
+
 def loaded_anew(config: Any) -> Any:
     """None for a model that was built from a config, or whose files are in a subfolder or not here."""
     if not getattr(config, "name_or_path", None):
@@ -33,16 +38,16 @@ def loaded_anew(config: Any) -> Any:
     return _from_files(config.from_pretrained, config) if stored and stored[0] else None
 
 
-def may_have_other_layers(config: Any) -> bool:
-    """Than the checkpoint that the model was loaded from."""
-    if (loaded := loaded_anew(config)) is None:
+def may_have_other_layers(config: Any, loaded: Any) -> bool:
+    """Than the checkpoint that the model was loaded from. `loaded` is from `loaded_anew`."""
+    if loaded is None:
         return True
 
     def sizes(each: Any) -> list[Any]:
         names = ("vocab_size", "num_labels", "tie_word_embeddings")
         return [getattr(part, name, None) for part in (each, each.get_text_config()) for name in names]
 
-    changed = _difference(config.to_dict(), loaded.to_dict(), lambda name, *_: name.endswith("_token_id"))
+    changed = _difference(config.to_dict(), loaded.to_dict(), is_token_id)
     return bool(changed) or sizes(config) != sizes(loaded)
 
 
@@ -82,7 +87,7 @@ def applied(overrides: Json, config: Json) -> Json:
 
 def warn_of_those_taken(merged: Json, base: Json) -> None:
     """A config does not tell whether a setting came before the model was built."""
-    if taken := _difference(merged, base, lambda name, *_: name.endswith("_token_id")):
+    if taken := _difference(merged, base, is_token_id):
         warn(
             f"The merged config.json has the run's {taken}. The run may not have used one that was set after "
             "its model was loaded: put the base's value back for that."
@@ -91,7 +96,7 @@ def warn_of_those_taken(merged: Json, base: Json) -> None:
 
 def warn_if_not_set(overrides: Json, config: Any) -> None:
     """For a resumed run. Token ids are left out, since Trainer sets them from the tokenizer as it starts."""
-    needed = {name: value for name, value in overrides.items() if not name.endswith("_token_id")}
+    needed = {name: value for name, value in overrides.items() if not is_token_id(name)}
     live = _as_json({name: value for name, value in config.to_dict().items() if name in needed})
     if lacking := _difference(needed, live):
         warn(f"The run's model had {lacking} in its config, and this one has not. Load it as the run did.")

@@ -81,23 +81,27 @@ def _left_by_the_loader(base: nn.Module) -> set[str]:
     unmarked = {path for path, weight in weights.items() if not was_loaded(weight)}
     if not unmarked or len(unmarked) >= len(weights) / 2:
         return set()
-    if type(base).__name__ in (base.config.architectures or []) and not may_have_other_layers(base.config):
+    loaded = loaded_anew(base.config)
+    if _has_its_checkpoint_s_class(base) and not may_have_other_layers(base.config, loaded):
         return set()  # copies, as a merge of an earlier adapter leaves
-    new = {path for path in unmarked if not _is_made_from_the_checkpoint(path, weights, base)}
+    new = {path for path in unmarked if not _is_made_from_the_checkpoint(path, weights, base, loaded)}
     hold_old = {outer for path in weights.keys() - new for outer in _with_parents(path)}
     only_new = {outer for path in new for outer in _with_parents(path)} - hold_old
     # PEFT cannot save a list as one module.
     return {path for path in only_new if not isinstance(modules.get(path), nn.ModuleList | nn.ModuleDict)}
 
 
-def _is_made_from_the_checkpoint(path: str, weights: dict[str, nn.Parameter], base: Any) -> bool:
+def _has_its_checkpoint_s_class(base: Any) -> bool:
+    return type(base).__name__ in (base.config.architectures or [])
+
+
+def _is_made_from_the_checkpoint(path: str, weights: dict[str, nn.Parameter], base: Any, loaded: Any) -> bool:
     """A fixed table, a resized vocabulary's layer, or one that the user has untied by a copy."""
     weight = weights[path]
     if f"{path}.weight" in never_stored(base):
         return True
     if len(weight) not in _vocabularies(base):
         return False
-    loaded = loaded_anew(base.config)
     sizes = {getattr(each.get_text_config(), "vocab_size", None) for each in (base.config, loaded) if each}
     twins = (other for other in weights.values() if was_loaded(other) and other.shape == weight.shape)
     return (
@@ -132,7 +136,7 @@ def _new_by_the_class(base: Any) -> list[str]:
     """Those of a task model that was loaded from another kind of model's checkpoint."""
     if not has_labels(base) or not getattr(getattr(base, "config", None), "name_or_path", None):
         return []
-    if type(base).__name__ in (base.config.architectures or []):
+    if _has_its_checkpoint_s_class(base):
         return []
     poolers = [
         name for name, part in base.named_modules() if name.endswith(".pooler") and _is_untrained(part)

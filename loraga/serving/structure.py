@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from loraga.checkpoint.overrides import is_token_id
 from loraga.serving.modelfiles import ModelFiles, Piece
 
 HEAD, SCORE = "lm_head.weight", "score.weight"
@@ -41,7 +42,7 @@ def structure_for(
 ) -> Structure:
     """`config` is the run's model's, and `keys` are the base tensors that the adapter changes."""
     changed = [name for name, value in config.items() if value != (files.config or {}).get(name)]
-    has_the_files_shapes = all(name.endswith("_token_id") for name in changed)
+    has_the_files_shapes = all(map(is_token_id, changed))
     files = replace(files, config=config)
     if (
         has_the_files_shapes
