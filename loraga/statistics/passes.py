@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import Topology
 from loraga.statistics.batches import (
+    DEFAULT_LOSS,
     LossFn,
     TokenMean,
     checked_loss,
@@ -25,6 +27,7 @@ from loraga.statistics.batches import (
     supervised_tokens,
     unpadded_share,
 )
+from loraga.statistics.leaves import gradients_kept
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
 from loraga.statistics.taps import Taps
@@ -125,7 +128,9 @@ class Passes:
     def _backward(self, loss: Tensor) -> None:
         self._taps.freeze()
         if loss.requires_grad:  # not so if this batch took a path without any target
-            (loss.float() * (self._loss_scale * self._weight)).backward()
+            scaled = loss.float() * (self._loss_scale * self._weight)
+            with nullcontext() if self._loss_fn is DEFAULT_LOSS else gradients_kept(scaled):
+                scaled.backward()
 
     def _look(self, loss: Tensor) -> float:
         """The largest entry of any layer's output gradient, or inf if one is not finite."""

@@ -204,3 +204,15 @@ def test_a_later_batch_s_factorisations_and_reads_do_not_grow_with_the_blocks(re
 
     few = calls(1)
     assert calls(3) == few and few[0] > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_loss_s_own_tensors_keep_their_gradients(dtype):
+    temperature, bias = nn.Parameter(torch.ones(())), torch.zeros(tiny.VOCABULARY, requires_grad=True)
+    bias.grad = earlier = torch.full_like(bias, 7)
+
+    def loss(model, batch):
+        return (model(**batch).logits * temperature + bias).logsumexp(-1).mean()
+
+    tiny.initialised(tiny.llama().to(dtype), loss_fn=loss)
+    assert temperature.grad is None and bias.grad is earlier and (earlier == 7).all()
