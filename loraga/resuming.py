@@ -18,7 +18,7 @@ from loraga.adapter.split.selfcheck import check_a_layer_computes_right
 from loraga.checkpoint import diffusers_files
 from loraga.checkpoint.extras import read_adapter
 from loraga.checkpoint.fingerprint import check_same_base
-from loraga.checkpoint.folder import KEY_PREFIX, PIPELINE_MODULES, Checkpoint, check_same_size
+from loraga.checkpoint.folder import KEY_PREFIX, PIPELINE_MODULES, Checkpoint, Pair, check_same_size, only_one
 from loraga.checkpoint.sizes import resized
 from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat.peft_private import lora_config_from
@@ -47,7 +47,7 @@ def resume(
         offset: by default the run's own mode, or "adapter" where this base model cannot take that.
         adapter_name: the adapter to read from a folder that holds several, and its name on the model.
     """
-    checkpoint = Checkpoint.find(path, adapter_name, latest=True)
+    checkpoint = _meant_for(strip_wrappers(base_model), Checkpoint.find_each(path, adapter_name, latest=True))
     recipe = checkpoint.record.recipe if checkpoint.record else _recipe_by_tensors(checkpoint)
     Settings(recipe=recipe, offset=offset or "adapter")
     with restored_on_error(strip_wrappers(base_model)) as undo:
@@ -82,6 +82,21 @@ def resume(
                 move_into_weights(target, undo)
         preflight.warn_of_unsaved_parameters(subject)
     return subject.given
+
+
+def _meant_for(model: nn.Module, found: list[Checkpoint]) -> Checkpoint:
+    """A pipeline's file may hold the adapters of a UNet and of its text encoders."""
+    layers = {path.removeprefix(KEY_PREFIX): layer for path, layer in model.named_modules()}
+
+    def fits(pair: Pair) -> bool:
+        return pair.path in layers and getattr(layers[pair.path], "in_features", None) in (
+            None,
+            pair.a.shape[1],
+        )
+
+    fitting = [each for each in found if all(map(fits, each.pairs))]
+    problem = "They all fit this model: save each by itself." if fitting else "None has this model's layers."
+    return only_one(fitting or found, problem)
 
 
 def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: ExitStack) -> None:

@@ -12,18 +12,21 @@ from loraga.settings import LORA_GA_ONLY
 
 def inspect(checkpoint: str | Path) -> str:
     """A description of a checkpoint folder, a Trainer output folder or a Hub id. No tensor is loaded."""
-    source = Checkpoint.find(checkpoint)
+    return "\n\n".join(map(_described, Checkpoint.find_each(checkpoint)))
+
+
+def _described(source: Checkpoint) -> str:
     config, record = source.config, source.record
     base = config.get("base_model_name_or_path") or "BASE"
     values = sum(math.prod(entry.shape) for entry in source.entries.values())
     rule = "rsLoRA" if config.get("use_rslora") else "alpha / r"
     roles = sorted({pair.path.rpartition(".")[2] for pair in source.pairs})
     facts = {
-        "Checkpoint": str(source.folder),
+        "Checkpoint": str(source.folder) + f", its {source.component}" * bool(source.component),
         "Base model": config.get("base_model_name_or_path") or "not recorded",
         "Saved as": f"stock PEFT LoRA, r={config['r']}, alpha={config['lora_alpha']:g}, {rule}",
         "Layers": f"{len(source.pairs)}: {listed(roles, 12)}",
-        "Size": f"{values:,} values, {readable_size(source.weights.stat().st_size)}",
+        "Size": f"{values:,} values, {readable_size(sum(entry.size for entry in source.entries.values()))}",
     }
     for label, name in (("Own rank", "rank_pattern"), ("Own alpha", "alpha_pattern")):
         if pattern := config.get(name):

@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import safe_open
 
 from loraga.checkpoint.tensorfile import Entry, read_entries
-from loraga.errors import LoraGAError, listed
+from loraga.errors import LoraGAError
 
 WEIGHTS_FILE = "pytorch_lora_weights.safetensors"
 _COMPONENT = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?)\.")
@@ -17,25 +17,26 @@ _COMPONENT = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?)\.")
 _FACTOR = re.compile(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")
 
 
-def read(path: Path, prefix: str) -> tuple[dict[str, Any], dict[str, Entry]]:
+def read(path: Path, prefix: str) -> dict[str, tuple[dict[str, Any], dict[str, Entry]]]:
+    """Each adapter in the file, by its model's name in a pipeline. A lone model's may have no name."""
     stored = read_entries(path)
-    components = {match[0] if (match := _COMPONENT.match(key)) else "" for key in stored}
-    if len(components) > 1 and "" not in components:
-        raise LoraGAError(
-            f"{path} holds adapters for {listed(sorted(name[:-1] for name in components))}. Save each "
-            "model's by itself, with its save_lora_adapter."
-        )
-    component = components.pop() if len(components) == 1 else ""
-    entries = {
-        _FACTOR.sub(
-            lambda m: f".lora_{'A' if m[1] == 'down' else 'B'}.weight", key.removeprefix(component)
-        ): entry
-        for key, entry in stored.items()
-    }
     with safe_open(path, "np") as file:
         metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
-    config = {key.removeprefix(component): value for key, value in metadata.items()} or _inferred(entries)
-    return config | {"peft_type": "LORA"}, {prefix + key: entry for key, entry in entries.items()}
+    starts = {match[0] if (match := _COMPONENT.match(key)) else "" for key in stored}
+    adapters = {}
+    for start in [""] if "" in starts or not starts else sorted(starts):
+        entries = {_FACTOR.sub(_as_in_peft, key): entry for key, entry in _under(start, stored).items()}
+        config = (_under(start, metadata) or _inferred(entries)) | {"peft_type": "LORA"}
+        adapters[start[:-1]] = config, {prefix + key: entry for key, entry in entries.items()}
+    return adapters
+
+
+def _under(start: str, named: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(start): value for key, value in named.items() if key.startswith(start)}
+
+
+def _as_in_peft(factor: re.Match[str]) -> str:
+    return f".lora_{'A' if factor[1] == 'down' else 'B'}.weight"
 
 
 def _inferred(entries: dict[str, Entry]) -> dict[str, Any]:

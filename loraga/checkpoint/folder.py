@@ -76,10 +76,18 @@ class Checkpoint:
     record: Record | None
     entries: dict[str, Entry]  # by PEFT's keys
     weights: Path
+    component: str = ""  # its model's name in a diffusers pipeline
 
     @classmethod
     def find(cls, source: str | Path, adapter: str | None = None, *, latest: bool = False) -> "Checkpoint":
-        """From a checkpoint folder, a Trainer output folder or a Hub id.
+        """One model's adapter."""
+        return only_one(cls.find_each(source, adapter, latest=latest), "Save each model's by itself.")
+
+    @classmethod
+    def find_each(
+        cls, source: str | Path, adapter: str | None = None, *, latest: bool = False
+    ) -> list["Checkpoint"]:
+        """From a checkpoint folder, a Trainer output folder or a Hub id. Only a pipeline's file has several.
 
         A Trainer folder may hold a final save too. That is taken, as PEFT takes it, unless `latest` is set
         and a checkpoint was written after it.
@@ -96,15 +104,15 @@ class Checkpoint:
             if newest is None:
                 raise
             return newest
-        if newest is None or _written(newest.weights) <= _written(own.weights):
+        if newest is None or _written(newest[0].weights) <= _written(own[0].weights):
             return own
         chosen = newest if latest else own
-        if not filecmp.cmp(own.weights, newest.weights, shallow=False):
-            warn(f"{root} holds an adapter, and a later one in {newest.folder}. Using {chosen.folder}.")
+        if not filecmp.cmp(own[0].weights, newest[0].weights, shallow=False):
+            warn(f"{root} holds an adapter, and a later one in {newest[0].folder}. Using {chosen[0].folder}.")
         return chosen
 
     @classmethod
-    def _newest_step(cls, root: Path, adapter: str | None) -> "Checkpoint | None":
+    def _newest_step(cls, root: Path, adapter: str | None) -> list["Checkpoint"] | None:
         steps = trainer_steps(root)
         for number, step in enumerate(steps):
             try:
@@ -127,10 +135,22 @@ class Checkpoint:
         return None
 
     @classmethod
-    def _open(cls, root: Path, adapter: str | None) -> "Checkpoint":
+    def _open(cls, root: Path, adapter: str | None) -> list["Checkpoint"]:
         if (weights := root / diffusers_files.WEIGHTS_FILE).exists() and not (root / CONFIG_FILE).exists():
-            config, entries = diffusers_files.read(weights, KEY_PREFIX)
-            return cls(root, "default", config, _matching_record(root, config), entries, weights)
+            found = diffusers_files.read(weights, KEY_PREFIX)
+            alone = len(found) == 1  # a record is one model's
+            return [
+                cls(
+                    root,
+                    "default",
+                    config,
+                    _matching_record(root, config) if alone else None,
+                    entries,
+                    weights,
+                    name,
+                )
+                for name, (config, entries) in found.items()
+            ]
         folder = _adapter_folder(root, adapter)
         config = read_json(folder / CONFIG_FILE)
         if config.get("peft_type") != "LORA" or not _has_sizes(config):
@@ -143,7 +163,7 @@ class Checkpoint:
         name = "default" if folder == root else folder.name
         stored = read_entries(folder / WEIGHTS_FILE)
         entries = {KEY_PREFIX + key.removeprefix(KEY_PREFIX): entry for key, entry in stored.items()}
-        return cls(folder, name, config, record, entries, folder / WEIGHTS_FILE)
+        return [cls(folder, name, config, record, entries, folder / WEIGHTS_FILE)]
 
     @property
     def run_folder(self) -> Path:
@@ -204,6 +224,13 @@ class Checkpoint:
         by_pattern = self.config.get(patterns) or {}
         matches = (value for key, value in by_pattern.items() if re.match(rf"(.*\.)?({key})$", name))
         return next(matches, self.config[default])
+
+
+def only_one(found: list[Checkpoint], advice: str) -> Checkpoint:
+    if len(found) > 1:
+        names = listed([each.component for each in found])
+        raise LoraGAError(f"{found[0].weights} holds adapters for {names}. {advice}")
+    return found[0]
 
 
 def trainer_steps(root: Path) -> list[Path]:

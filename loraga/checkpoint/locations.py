@@ -13,7 +13,7 @@ from safetensors import SafetensorError
 from loraga.errors import LoraGAError
 
 _IGNORED = r"\.partial-[0-9a-f]{8}|lost\+found"
-_OPENED_FIRST = ("config.json", "adapter_config.json", "train.yaml")
+_OPENED_FIRST = ("config.json", "adapter_config.json", "model_index.json", "train.yaml")
 
 
 def local_folder(source: str | Path, patterns: list[str], ignored: list[str]) -> Path:

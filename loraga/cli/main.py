@@ -82,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--initial", help="for PiSSA, OLoRA or PEFT's LoRA-GA: the adapter before training")
 
     merge = command("merge", _merge, "write a full model with the adapter merged in")
-    merge.add_argument("base", help="the base model's folder or Hub id")
+    merge.add_argument("base", help="the folder or Hub id of the base model or pipeline")
     merge.add_argument("checkpoint", help=CHECKPOINT_HELP)
     merge.add_argument("out", help="a new folder")
 

@@ -36,7 +36,7 @@ def copy_from_base_and_run(base: Path, run: Path, out: Path) -> None:
         superseded += ("preprocessor_config.json",)
     if _is_pipeline(run):
         superseded += (PIPELINE_MODULES,)
-    stale = (*superseded, CONFIG_FILE, RECORD_FILE, "*.index.json")
+    stale = (*superseded, CONFIG_FILE, RECORD_FILE, "*.index*.json")
     for path in set(_files(base, COMPANION_FILES)) - set(_files(base, stale)):
         _copy(path, base, out)
     copy_from_run(run, out)

@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from loraga.checkpoint.extras import read_adapter
-from loraga.checkpoint.folder import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE, Checkpoint, Pair
+from loraga.checkpoint.folder import CONFIG_FILE, WEIGHTS_FILE, Checkpoint, Pair, only_one
 from loraga.checkpoint.locations import check_vacant, new_folder
 from loraga.checkpoint.record import offsets_the_base
 from loraga.checkpoint.sizes import same_size
+from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.halves import Layout
 from loraga.maths.lowrank import svd_of_product
@@ -38,6 +39,7 @@ class _Update:
     """A layer's update, `b · a` in each block, with the scaling folded into `b`."""
 
     pair: Pair
+    bias: Entry | None
     layout: Layout
     scaling: float
     a: Tensor  # [block, r, d_in]
@@ -61,14 +63,16 @@ def export(
     if rank is not None and (not isinstance(rank, int) or isinstance(rank, bool) or rank < 1):
         raise LoraGAError(f"rank must be a whole number, 1 or more, not {rank!r}.")
     check_vacant(out)
-    source = Checkpoint.find(checkpoint)
-    source.check_is_product_of_factors()
-    tensors = read_adapter(source)
+    sources = Checkpoint.find_each(checkpoint)
+    source = only_one(sources, "With `initial`, save each by itself.") if initial else sources[0]
+    for each in sources:
+        each.check_is_product_of_factors()
+    tensors = load_file(source.weights)
     if broken := [key for key, tensor in tensors.items() if not tensor.isfinite().all()]:
         raise LoraGAError(
             f"{source.weights} is not finite in {listed(broken, 3)}. Use an earlier checkpoint."
         )
-    updates = _updates(source, tensors, _initial_tensors(source, initial))
+    updates = [u for each in sources for u in _updates(each, tensors, _initial_tensors(each, initial))]
 
     widest = max(update.rank for update in updates)
     rank = min(rank or widest, widest)
@@ -86,10 +90,10 @@ def export(
     kept = sum(part for part, _ in energies) / total if total and rank < widest else 1.0
     for update in updates:
         pair = update.pair
-        tensors[pair.key("A")] = update.layout.pack("A", update.a, pair.a.shape).contiguous()
-        tensors[pair.key("B")] = update.layout.pack("B", update.b, pair.b.shape).contiguous()
-        if (bias := f"{KEY_PREFIX}{pair.path}.lora_B.bias") in tensors:
-            tensors[bias] = tensors[bias] * update.scaling
+        tensors[pair.a.key] = update.layout.pack("A", update.a, pair.a.shape).contiguous()
+        tensors[pair.b.key] = update.layout.pack("B", update.b, pair.b.shape).contiguous()
+        if update.bias:
+            tensors[update.bias.key] = tensors[update.bias.key] * update.scaling
 
     # Unless a pattern says otherwise, PEFT may double the rank of a fused gate and up projection on loading.
     fused = source.record.fused.values() if source.record else []
@@ -111,8 +115,7 @@ def export(
         copy_from_run(source.run_folder, folder)
         if source.weights.name == WEIGHTS_FILE:
             (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2), encoding="utf-8")
-        named = {entry.key: tensors[key] for key, entry in source.entries.items()}  # as the source names them
-        save_file(named, folder / source.weights.name, metadata={"format": "pt"})
+        save_file(tensors, folder / source.weights.name, metadata={"format": "pt"})
     share = f" It keeps {kept:.2%} of the update." if rank < widest else ""
     print(f"Wrote {out}. A server must allow LoRA rank {rank}.{share}")
     return Exported(out, rank, kept)
@@ -161,7 +164,7 @@ def _updates(
         fused = source.record.fused.get(pair.path, {}) if source.record else {}
         layout = Layout(experts=fused.get("experts", 1), groups=pair.a.shape[0] // pair.b.shape[1])
         scaling = source.scaling(pair, fused.get("parameter", pair.path), layout.experts)
-        a, b = tensors[pair.key("A")].float(), tensors[pair.key("B")].float()
+        a, b = tensors[pair.a.key].float(), tensors[pair.b.key].float()
         if initial is not None and not _brings_its_weight(pair, source):
             a = layout.difference_form("A", a, initial[pair.key("A")].float())
             b = layout.difference_form("B", b, initial[pair.key("B")].float())
@@ -170,7 +173,10 @@ def _updates(
             halves_a, halves_b = layout.split_exact("A", a), layout.split_exact("B", b)
             if layout.is_frozen_half(halves_a[1], halves_b[1]):
                 a, b = layout.difference_form("A", *halves_a), layout.difference_form("B", *halves_b)
-        updates.append(_Update(pair, layout, scaling, layout.unpack("A", a), layout.unpack("B", b) * scaling))
+        bias = source.others.get(f"{pair.path}.lora_B.bias")
+        updates.append(
+            _Update(pair, bias, layout, scaling, layout.unpack("A", a), layout.unpack("B", b) * scaling)
+        )
     return updates
 
 

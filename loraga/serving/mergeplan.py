@@ -23,7 +23,7 @@ class MergePlan:
     """`outputs` are the tensors to write, and `config` is the merged model's. So is `generation`, if set."""
 
     def __init__(self, files: ModelFiles, adapter: Checkpoint) -> None:
-        self._files, self._adapter = files, adapter
+        self.files, self.adapter = files, adapter
         self._saved = {
             key: entry
             for key, entry in adapter.others.items()
@@ -73,7 +73,7 @@ class MergePlan:
 
     def _trained_alone(self, saved_key: str) -> bool:
         """A module in `modules_to_save` is a copy. Any other saved weight is the tied tensor itself."""
-        names = self._adapter.config.get("modules_to_save") or []
+        names = self.adapter.config.get("modules_to_save") or []
         return ".base_layer." not in saved_key and any(f"{name}." in saved_key for name in names)
 
     def _replace(self, saved_key: str, entry: Entry, tied: list[list[str]]) -> None:
@@ -96,7 +96,7 @@ class MergePlan:
         """With another number of classes, outside transformers: in a bare state dict, or in timm's files."""
         if old.shape[1:] != new.shape[1:] or not self._trained_alone(new.key):
             return False
-        base = self._files.config
+        base = self.files.config
         if base and self.config and base.get("num_classes") == old.shape[0] and "pretrained_cfg" in base:
             modelconfig.set_timm_classes(self.config, new.shape[0])
             return True
@@ -104,7 +104,7 @@ class MergePlan:
 
     def _replace_rows(self, key: str, rows: Entry, tied: list[list[str]]) -> None:
         """`trainable_token_indices`: one list for the input embedding, or a list for each named layer."""
-        indices = self._adapter.config.get("trainable_token_indices") or []
+        indices = self.adapter.config.get("trainable_token_indices") or []
         if isinstance(indices, dict):
             indices = next((found for name, found in indices.items() if key.endswith(f"{name}.weight")), [])
         for sharer in next((group for group in tied if key in group), [key]):
@@ -120,7 +120,7 @@ class MergePlan:
     def _follow_new_shape(self, key: str, entry: Entry, structure: Structure, config: dict[str, Any]) -> None:
         """A saved module may be a new head, or have a new vocabulary or number of labels."""
         if key not in self._pieces:
-            largest = max(self._files.entries.values(), key=lambda stored: stored.size)
+            largest = max(self.files.entries.values(), key=lambda stored: stored.size)
             self._add_output(key, entry, largest if entry.dtype.endswith(("F16", "F32")) else entry)
             self.outputs[key].shard = largest.file.name
             config["architectures"] = [structure.class_name]
@@ -139,7 +139,7 @@ class MergePlan:
             raise LoraGAError(f"The adapter's {key} has shape {entry.shape}, and the base's {shape}.")
 
     def _add(self, pair: Pair) -> None:
-        path, targeted = unwrapped(pair.path), self._adapter.config.get("target_parameters") or []
+        path, targeted = unwrapped(pair.path), self.adapter.config.get("target_parameters") or []
         parameter = self._structure.wrapped_parameter(pair.path, targeted) if self._structure else None
         shape = list(self._structure.shapes[parameter]) if self._structure and parameter else []
         experts = shape[0] if len(shape) == 3 else 1
@@ -147,9 +147,9 @@ class MergePlan:
             raise LoraGAError(
                 f"{path} is a grouped convolution, whose adapter is no weight update. Use export."
             )
-        scaling = self._adapter.scaling(pair, parameter or path, experts)
+        scaling = self.adapter.scaling(pair, parameter or path, experts)
         transposed = pair.is_embedding or (self._base.is_transposed(path) and len(shape) != 2)
-        magnitude = self._adapter.others.get(f"{pair.path}.lora_magnitude_vector")
+        magnitude = self.adapter.others.get(f"{pair.path}.lora_magnitude_vector")
         pieces = self._base.require(parameter or unwrapped(self._base.weight_of(pair)))
         parts = max(piece.part for piece in pieces) + 1
         for piece in pieces:
@@ -162,7 +162,7 @@ class MergePlan:
                 raise LoraGAError(f"The adapter's {path} updates a {needed} weight; the base's is {stored}.")
             factors = partial(self._piece_factors, pair, experts, scaling, transposed, piece, parts)
             output.update = Update(factors, magnitude, transposed)
-        if bias := self._adapter.others.get(f"{pair.path}.lora_B.bias"):
+        if bias := self.adapter.others.get(f"{pair.path}.lora_B.bias"):
             output = self.outputs[self._base.require(f"{path}.bias")[0].entry.key]
             output.update = Update(lambda: (bias.read().reshape(1, -1, 1), np.full((1, 1, 1), scaling, "f4")))
 
@@ -178,12 +178,12 @@ class MergePlan:
     def _check_nothing_is_left(self) -> None:
         used = {
             f"{p.path}.{leaf}"
-            for p in self._adapter.pairs
+            for p in self.adapter.pairs
             for leaf in ("lora_B.bias", "lora_magnitude_vector")
         }
-        used |= {key for key in self._adapter.others if key.endswith(TOKEN_ROWS)}
-        if left := self._adapter.others.keys() - self._saved.keys() - used:
-            raise LoraGAError(f"The adapter's {min(left)} finds no base tensor in {self._files.folder}.")
+        used |= {key for key in self.adapter.others if key.endswith(TOKEN_ROWS)}
+        if left := self.adapter.others.keys() - self._saved.keys() - used:
+            raise LoraGAError(f"The adapter's {min(left)} finds no base tensor in {self.files.folder}.")
 
     def _settle_ties(self, tied: list[list[str]], filled_in: list[str]) -> None:
         """Weights that still agree stay tied. If the adapter has parted any, the config unties them."""
@@ -205,7 +205,7 @@ class MergePlan:
 
     def _check_new_model_is_whole(self, structure: Structure, config: dict[str, Any]) -> None:
         """`from_pretrained` would fill a gap with random values."""
-        base = self._files.config or {}
+        base = self.files.config or {}
         same_class = config.get("architectures") == base.get("architectures")
         has_always = structure.rebuilt(base).shapes if same_class else {}  # if it lacks one, that is unused
         for key, shape in structure.shapes.items():
@@ -221,7 +221,7 @@ class MergePlan:
         outputs = [self.outputs[self._pieces[key][0].entry.key] for key in group if key in self._pieces]
         if any(output.update for output in outputs):
             return False
-        if all(output.source.file != self._adapter.weights and not output.new_rows for output in outputs):
+        if all(output.source.file != self.adapter.weights and not output.new_rows for output in outputs):
             return True
         if len({output.size for output in outputs}) > 1:
             return False

@@ -1,28 +1,51 @@
 """`merge`: a base model's files plus an adapter, streamed into a full model."""
 
 import json
+import shutil
 from collections import defaultdict
 from pathlib import Path
 
-from loraga.checkpoint.folder import Checkpoint
+from loraga.checkpoint.folder import Checkpoint, only_one
 from loraga.checkpoint.locations import check_vacant, new_folder
 from loraga.checkpoint.record import offsets_the_base
 from loraga.checkpoint.tensorfile import write_header
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, listed
 from loraga.serving.companions import GENERATION_CONFIG, copy_from_base_and_run, stop_at_the_run_s_end_token
 from loraga.serving.mergeplan import MergePlan
-from loraga.serving.modelfiles import MODEL_CONFIG, ModelFiles
+from loraga.serving.modelfiles import MODEL_CONFIG, PIPELINE_INDEX, ModelFiles, base_folder, pipeline_parts
 from loraga.serving.outputs import Output
 
 
 def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
     """Write the full model, in the base's dtype and shards, with its config and tokenizer. Returns `out`.
 
-    `base` is a folder or a Hub id. `checkpoint` is what `resume` takes, or any stock LoRA adapter.
+    `base` is a folder or a Hub id, of a model or a diffusers pipeline. `checkpoint` is what `resume` takes,
+    or any stock LoRA adapter.
     """
     out = Path(out).expanduser()
     check_vacant(out)
-    adapter = Checkpoint.find(checkpoint)
+    adapters = Checkpoint.find_each(checkpoint)
+    for adapter in adapters:
+        _check_can_merge(adapter)
+    root = base_folder(base)
+    is_pipeline = (root / PIPELINE_INDEX).exists()
+    if is_pipeline:
+        by_part = {_part_for(adapter, root): adapter for adapter in adapters}
+    else:
+        by_part = {"": only_one(adapters, "Pass the whole pipeline as the base.")}
+    plans = {part: MergePlan(ModelFiles.read(root / part), adapter) for part, adapter in by_part.items()}
+
+    with new_folder(out) as folder:
+        for part, plan in plans.items():
+            _write_model(plan, folder / part)
+        if is_pipeline:
+            shutil.copyfile(root / PIPELINE_INDEX, folder / PIPELINE_INDEX)
+            for part in {*pipeline_parts(root)} - {*plans}:
+                shutil.copytree(root / part, folder / part, copy_function=shutil.copyfile)
+    return out
+
+
+def _check_can_merge(adapter: Checkpoint) -> None:
     adapter.check_is_product_of_factors()
     if offsets_the_base(method := adapter.config.get("init_lora_weights")):
         raise LoraGAError(
@@ -33,18 +56,32 @@ def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
         raise LoraGAError(
             f"{adapter.folder} uses layer_replication, which only PEFT's merge_and_unload merges."
         )
-    files = ModelFiles.find(base)
-    plan = MergePlan(files, adapter)
 
-    with new_folder(out) as folder:
-        _write_weights(list(plan.outputs.values()), folder, files.single_file)
-        copy_from_base_and_run(files.folder, adapter.run_folder, folder)
-        if plan.config != files.config:
-            (folder / MODEL_CONFIG).write_text(json.dumps(plan.config, indent=2), encoding="utf-8")
-        if plan.generation and not (adapter.run_folder / GENERATION_CONFIG).exists():
-            (folder / GENERATION_CONFIG).write_text(json.dumps(plan.generation, indent=2), encoding="utf-8")
-        stop_at_the_run_s_end_token(adapter.run_folder, folder)
-    return out
+
+def _part_for(adapter: Checkpoint, pipeline: Path) -> str:
+    """A model that saves its own adapter does not say which part it is."""
+    parts = pipeline_parts(pipeline)
+    denoisers = [part for part in parts if part.startswith(("unet", "transformer"))]
+    if adapter.component in parts:
+        return adapter.component
+    if not adapter.component and len(denoisers) == 1:
+        return denoisers[0]
+    raise LoraGAError(
+        f"{adapter.folder} is for {adapter.component or 'an unnamed model'}, and the pipeline has "
+        f"{listed(parts, 12)}. Pass the folder of the model that trained."
+    )
+
+
+def _write_model(plan: MergePlan, folder: Path) -> None:
+    files, run = plan.files, plan.adapter.run_folder
+    folder.mkdir(exist_ok=True)
+    _write_weights(list(plan.outputs.values()), folder, files.single_file)
+    copy_from_base_and_run(files.folder, run, folder)
+    if plan.config != files.config:
+        (folder / MODEL_CONFIG).write_text(json.dumps(plan.config, indent=2), encoding="utf-8")
+    if plan.generation and not (run / GENERATION_CONFIG).exists():
+        (folder / GENERATION_CONFIG).write_text(json.dumps(plan.generation, indent=2), encoding="utf-8")
+    stop_at_the_run_s_end_token(run, folder)
 
 
 def _write_weights(outputs: list[Output], folder: Path, single: str) -> None:

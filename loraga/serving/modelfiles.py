@@ -11,6 +11,7 @@ from loraga.checkpoint.tensorfile import Entry, read_entries
 from loraga.errors import LoraGAError
 
 MODEL_CONFIG = "config.json"
+PIPELINE_INDEX = "model_index.json"
 SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")  # transformers', diffusers'
 # What a model needs beside its weights: configs, tokenizer, chat template and its own code.
 COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", *RUN_FILES)
@@ -36,30 +37,19 @@ class ModelFiles:
     single_file: str  # what the weights are called if they are not sharded
 
     @classmethod
-    def find(cls, source: str | Path) -> "ModelFiles":
-        patterns = [
-            *(name.replace(".", "*.") for name in SINGLE_FILES),
-            *COMPANION_FILES,
-        ]
-        folder = local_folder(
-            source, patterns, ignored=["onnx/*", "original/*", "coreml/*", "*checkpoint*/*"]
-        )
+    def read(cls, folder: Path) -> "ModelFiles":
         config = read_json(folder / MODEL_CONFIG) if (folder / MODEL_CONFIG).exists() else None
         if config and config.get("quantization_config"):
             raise LoraGAError(
-                f"{source} is quantised. Merge into the full-precision model, then quantise that."
+                f"{folder} is quantised. Merge into the full-precision model, then quantise that."
             )
         for single in SINGLE_FILES:
             if (folder / single).exists():
                 return cls(folder, config, read_entries(folder / single), single)
             if (index := folder / f"{single}.index.json").exists():
                 return cls(folder, config, _read_shards(index), single)
-        if (folder / "model_index.json").exists():
-            raise LoraGAError(
-                f"{source} is a pipeline. Pass the folder of the model that trained, such as unet."
-            )
         raise LoraGAError(
-            f"{source} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened: load the "
+            f"{folder} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened: load the "
             "model and save_pretrained it first."
         )
 
@@ -79,6 +69,23 @@ class ModelFiles:
         if self.config is None or not self.is_of_transformers:
             return fan_in_fan_out
         return self.config.get("model_type") in _CONV1D_MODELS and path.rpartition(".")[2] in _CONV1D_LAYERS
+
+
+def base_folder(source: str | Path) -> Path:
+    """Of a model, or of a pipeline, which has a folder for each of its parts."""
+    weights = [name.replace(".", "*.") for name in SINGLE_FILES]
+    ignored = ["onnx/*", "original/*", "coreml/*", "*checkpoint*/*"]
+    folder = local_folder(source, [*weights, *COMPANION_FILES], ignored)
+    if not (folder / PIPELINE_INDEX).exists():
+        return folder
+    patterns = [f"{part}/{name}" for part in pipeline_parts(folder) for name in (*weights, *COMPANION_FILES)]
+    return local_folder(source, patterns, ignored=["*.fp16*", "*.bf16*", "*.non_ema*"])
+
+
+def pipeline_parts(folder: Path) -> list[str]:
+    return sorted(
+        {path.name for path in folder.iterdir() if path.is_dir()} & {*read_json(folder / PIPELINE_INDEX)}
+    )
 
 
 def renamed(key: str, renaming: str) -> str:

@@ -177,7 +177,7 @@ def test_the_known_decoders_are_as_transformers_builds_them(model_type, tied, tm
     tiny.built(
         hf.AutoModelForCausalLM.from_config, hf.AutoConfig.for_model(model_type, **sizes)
     ).save_pretrained(tmp_path)
-    files = ModelFiles.find(tmp_path)
+    files = ModelFiles.read(tmp_path)
     known = KnownDecoder.of(files, {})
     real = Skeleton(known.class_name, files.config)
     assert (known.shapes, known.tied_groups(), known.pieces(files)) == (
