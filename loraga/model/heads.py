@@ -1,28 +1,32 @@
 """A task's head, such as a classifier: it starts random, and trains whole beside the adapter."""
 
+import math
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import torch
 from peft.utils import ModulesToSaveWrapper
-from torch import nn
+from torch import Tensor, nn
 
-from loraga.distributed.sharding import compute_device
-from loraga.model.kinds import Linear
-from loraga.model.targets import unwrapped_name
+from loraga.distributed.sharding import compute_device, full_shape
+from loraga.model.kinds import Convolution, Linear
+from loraga.model.targets import Target, unwrapped_name
 from loraga.model.weights import is_plain
 
 HEADS = {"classification_head", "classifier", "pre_classifier", "qa_outputs", "score"}
+DETECTOR_HEADS = {"class_labels_classifier", "class_predictor"}
 # timm's and torchvision's. Parts of a backbone have these names too.
 LAST_LAYERS = {"fc", "head", "head_dist", "heads"}
 TASKS = "Classification|QuestionAnswering|MultipleChoice|ForCTC"
 # Their heads may be lists, or shared with the backbone, so the default config cannot go by their place.
 OTHER_TASKS = "Segmentation|Detection|DepthEstimation|XVector"
+_CONVOLUTIONS = nn.Conv1d | nn.Conv2d | nn.Conv3d
 
 
-class HeadLayer(Linear):
-    """One `nn.Linear` of a head. It has no factors, but the passes read it as they read a target."""
+class HeadLayer(Target):
+    """One layer of a head. It has no factors, but the passes read it as they read a target."""
 
     @cached_property
     def rank(self) -> int:
@@ -30,11 +34,11 @@ class HeadLayer(Linear):
 
     @cached_property
     def d_in(self) -> int:
-        return self.layer.in_features
+        return math.prod(full_shape(self.weight)[1:])
 
     @cached_property
     def d_out(self) -> int:
-        return self.layer.out_features
+        return full_shape(self.weight)[0]
 
     @property
     def base(self) -> Any:
@@ -44,19 +48,55 @@ class HeadLayer(Linear):
     def device(self) -> torch.device:
         return compute_device(self.weight)
 
+    def labels_in(self, dy: Tensor) -> int:
+        """For a batch that does not show its labels: one for each pixel or query."""
+        return dy.numel() // self.d_out
+
+
+class _LinearOfAHead(HeadLayer, Linear):
+    def labels_in(self, dy: Tensor) -> int:
+        """A text classifier may score every token, and use one."""
+        is_a_detector_s = not DETECTOR_HEADS.isdisjoint(self.path.split("."))
+        return super().labels_in(dy) if is_a_detector_s else len(dy)
+
+
+class _ConvolutionOfAHead(HeadLayer, Convolution):
+    pass
+
 
 def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
-    """The layers in the adapter's own copy, which `modules_to_save` made."""
+    """The layers in the adapter's own copies, which `modules_to_save` made."""
     by_place = {*last_modules(base_model), *["lm_head"] * type(base_model).__name__.endswith("ForCTC")}
-    return [
-        HeadLayer(layer, adapter, unwrapped_name(path))
+    saved = {
+        unwrapped_name(path): part
         for name, wrapper in base_model.named_modules()
-        if isinstance(wrapper, ModulesToSaveWrapper)
-        and adapter in wrapper.modules_to_save
-        and (unwrapped_name(name).rpartition(".")[2] in HEADS or unwrapped_name(name) in by_place)
-        for path, layer in wrapper.modules_to_save[adapter].named_modules(prefix=name)
-        if isinstance(layer, nn.Linear) and is_plain(layer.weight)
-    ]
+        if isinstance(wrapper, ModulesToSaveWrapper) and adapter in wrapper.modules_to_save
+        for path, part in wrapper.modules_to_save[adapter].named_modules(prefix=name)
+    }
+    heads = outermost({p for p in saved if p.rpartition(".")[2] in HEADS | DETECTOR_HEADS or p in by_place})
+    return [layer for path in saved if path in heads for layer in _layers_of(saved[path], path, adapter)]
+
+
+def _layers_of(head: nn.Module, path: str, adapter: str) -> Iterator[HeadLayer]:
+    """Its linear layers, and a convolution that ends it. Earlier ones are a decoder's, and are many."""
+    layers = {p: m for p, m in head.named_modules(prefix=path) if isinstance(m, nn.Linear | _CONVOLUTIONS)}
+    for name, layer in layers.items():
+        if not is_plain(layer.weight):
+            continue
+        if isinstance(layer, nn.Linear):
+            yield _LinearOfAHead(layer, adapter, name)
+        elif name == [*layers][-1] and layer.groups == 1:
+            yield _ConvolutionOfAHead(layer, adapter, name)
+
+
+def saved_with(head: list[HeadLayer], base_model: nn.Module) -> set[nn.Module]:
+    """The modules that share an entry of `modules_to_save` with the head, as a segmenter's decoder does."""
+    saved = ({*part.modules()} for part in base_model.modules() if isinstance(part, ModulesToSaveWrapper))
+    return {module for modules in saved if any(layer.base in modules for layer in head) for module in modules}
+
+
+def outermost(paths: set[str]) -> list[str]:
+    return sorted(path for path in paths if not any(path.startswith(f"{outer}.") for outer in paths))
 
 
 def last_modules(base: nn.Module) -> dict[str, nn.Module]:

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from loraga.checkpoint.overrides import loaded_anew, may_have_other_layers
 from loraga.compat.transformers_private import never_stored, was_loaded
 from loraga.distributed.sharding import local
-from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules
+from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules, outermost
 from loraga.model.hosts import is_from
 from loraga.model.targets import unwrapped_name
 from loraga.model.weights import is_plain
@@ -41,7 +41,7 @@ def modules_to_save(base: nn.Module) -> list[str] | None:
         """PEFT matches a path's end, so a common name would take parts of the backbone along."""
         return sum(path.endswith(name) for path in paths) == 1
 
-    new = list(filter(is_unique, _outermost({*_new_by_their_values(base), *_left_by_the_loader(base)})))
+    new = list(filter(is_unique, outermost({*_new_by_their_values(base), *_left_by_the_loader(base)})))
     if not is_task_model(base):
         return new or None
     by_name = {path.rpartition(".")[2] for path in paths} & {*HEADS, "pooler"}
@@ -64,7 +64,7 @@ def _new_by_their_values(base: nn.Module) -> list[str]:
         can_train = [part for part in last if is_plain(part.weight) and not was_loaded(part.weight)]
         return any(_is_untrained(p) and getattr(p, "out_features", 0) not in vocabularies for p in can_train)
 
-    return _outermost({path for path, head in found.items() if is_new(head)})
+    return outermost({path for path, head in found.items() if is_new(head)})
 
 
 def _left_by_the_loader(base: nn.Module) -> set[str]:
@@ -122,14 +122,10 @@ def _vocabularies(base: nn.Module) -> set[int]:
 def unsaved_new_modules(base: Any) -> list[str]:
     """Those that the base's own checkpoint seems to lack, and that the adapter does not save."""
     saved = [path for path, part in base.named_modules() if isinstance(part, ModulesToSaveWrapper)]
-    new = _outermost(
+    new = outermost(
         {*_new_by_the_class(base), *_new_by_their_values(base), *_left_by_the_loader(base), *saved}
     )
     return [path for path in new if path not in saved]
-
-
-def _outermost(paths: set[str]) -> list[str]:
-    return sorted(path for path in paths if not any(path.startswith(f"{outer}.") for outer in paths))
 
 
 def _new_by_the_class(base: Any) -> list[str]:

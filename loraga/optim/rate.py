@@ -9,7 +9,7 @@ from torch import nn
 from loraga.checkpoint.record import Terrain
 from loraga.errors import LoraGAError, warn
 from loraga.model import norms
-from loraga.model.heads import is_task_model
+from loraga.model.heads import find_head, is_task_model, saved_with
 from loraga.model.subject import Subject
 
 WARMUP = 0.05
@@ -105,7 +105,7 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     seen = _counted_tokens(terrain) * record.report.batches_used
     rate *= WHITENED_STEP
     if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears
-        rate = max(FEATURE_STEP / terrain.feature_steepness, LEAST_BEHIND_A_HEAD * rate)
+        rate = max(FEATURE_STEP / terrain.feature_steepness, _least_behind_a_head(subject, terrain) * rate)
     rate *= min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
     ceiling = _ceiling(subject)
     if normed := _under_batch_norm(subject, terrain):
@@ -113,10 +113,17 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     return min(rate * _for_run(terrain, steps, batches_per_step), ceiling) * seen / (seen + FEW_TOKENS)
 
 
+def _least_behind_a_head(subject: Subject, terrain: Terrain) -> float:
+    """A segmenter looks steeper still, and bears the whole of the usual rate."""
+    ends_in_pixels = not all(layer.is_linear for layer in find_head(subject.base_model, subject.adapter))
+    return 1 if ends_in_pixels and not _is_sparsely_labelled(terrain) else LEAST_BEHIND_A_HEAD
+
+
 def _under_batch_norm(subject: Subject, terrain: Terrain) -> float | None:
     """Norms that train hide the weights' scale from the loss, and make its gradients look far steeper than
     they are. So a step is sized by the weights' rows alone. None where that was not measured."""
-    if not (training := norms.that_train(subject.runner)):
+    after_the_factors = saved_with(find_head(subject.base_model, subject.adapter), subject.base_model)
+    if not (training := norms.that_train(subject.runner) - after_the_factors):
         return None
     samples = subject.config.record.fingerprint
     rates = [

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from loraga.distributed.sharding import compute_device, local, whole
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
+from loraga.model.heads import HeadLayer
 from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -47,7 +48,7 @@ class Tally:
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
     rows: float = 0  # tokens or patches, at the layer that saw the most, without padding
-    labels: float = 0  # supervised tokens; failing that, the examples that reach a head, or else `rows`
+    labels: float = 0  # supervised tokens; failing that, those that a head implies, or else `rows`
 
 
 class Passes:
@@ -142,8 +143,8 @@ class Passes:
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
             self._rows = max(self._rows, 0 if x is None else dy.numel() // target.d_out)
-            if target in self._sums.head:
-                self._examples = max(self._examples, len(dy))
+            if isinstance(target, HeadLayer):
+                self._examples = max(self._examples, target.labels_in(dy))
             self._sums.add(target, x, dy, self._loss_scale)
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())

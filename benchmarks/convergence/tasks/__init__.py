@@ -14,6 +14,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
+from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
 from benchmarks.convergence.tasks.speech import SpokenDigits
 from benchmarks.convergence.tasks.task import Task
 
@@ -32,5 +33,8 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "span-head": SpanHead,
     "digits-head": DigitsWithHeldNorms,
     "digits-batchnorm": Digits,
+    "detection": Detection,
+    "segments-patches": PatchSegmentation,
+    "segments-decoder": DecoderSegmentation,
     "speech-head": SpokenDigits,
 }

@@ -14,16 +14,38 @@ from benchmarks.convergence.tasks.task import Task, classifier_score
 from benchmarks.workloads import Batch
 from loraga.statistics.batches import moved
 
+DARKEST, MEAN, SPREAD = 16, 0.45, 0.225  # the last two are ImageNet's
+
+
+def read_digits(data: Path) -> list[list[int]]:
+    """Handwritten digits of 8 x 8 pixels. A row ends with its label."""
+    with (data / "digits" / "digits.csv").open(encoding="utf-8") as file:
+        return [list(map(int, row)) for row in csv.reader(file)]
+
+
+def enlarged(rows: Tensor, side: int) -> Tensor:
+    return torch.nn.functional.interpolate(rows[:, :-1].view(-1, 1, 8, 8) / DARKEST, side, mode="bilinear")
+
+
+def as_pixels(grey: Tensor) -> Tensor:
+    return ((grey - MEAN) / SPREAD).repeat(1, 3, 1, 1)
+
+
+def hold_norms(model: Any) -> Any:
+    """BatchNorm stays in eval mode, as it was loaded."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.BatchNorm2d):
+            vars(module)["train"] = lambda mode=True: None
+    return model
+
 
 class Digits(Task):
-    """Handwritten digits of 8 x 8 pixels, enlarged to `longest` pixels a side. A row ends with its label."""
+    """One digit in a picture of `longest` pixels a side."""
 
     model_class = AutoModelForImageClassification
-    DARKEST, MEAN, SPREAD = 16, 0.45, 0.225  # the last two are ImageNet's
 
     def __init__(self, setting: Setting, data: Path, device: str = "cpu") -> None:
-        with (data / "digits" / "digits.csv").open(encoding="utf-8") as file:
-            rows = [list(map(int, row)) for row in csv.reader(file)]
+        rows = read_digits(data)
         train, test = rows[: -setting.test_rows], rows[-setting.test_rows :]
         random.Random(0).shuffle(train)
         super().__init__(setting, device, train, test)
@@ -39,20 +61,12 @@ class Digits(Task):
         return classifier_score(model, batches)
 
     def _batch(self, rows: Tensor) -> Batch:
-        small = rows[:, :-1].view(-1, 1, 8, 8) / self.DARKEST
-        grey = torch.nn.functional.interpolate(small, self.setting.longest, mode="bilinear")
-        return {"pixel_values": ((grey - self.MEAN) / self.SPREAD).repeat(1, 3, 1, 1), "labels": rows[:, -1]}
+        return {"pixel_values": as_pixels(enlarged(rows, self.setting.longest)), "labels": rows[:, -1]}
 
     def _pretrained(self, **options: Any) -> Any:
         return super()._pretrained(num_labels=10, ignore_mismatched_sizes=True, **options)
 
 
 class DigitsWithHeldNorms(Digits):
-    """BatchNorm stays in eval mode, as it was loaded."""
-
     def _pretrained(self, **options: Any) -> Any:
-        model = super()._pretrained(**options)
-        for module in model.modules():
-            if isinstance(module, torch.nn.BatchNorm2d):
-                vars(module)["train"] = lambda mode=True: None
-        return model
+        return hold_norms(super()._pretrained(**options))

@@ -12,7 +12,10 @@ from loraga.statistics.batches import IGNORED_LABEL
 
 
 def supervised_tokens(batch: Batch) -> int:
-    return int((batch.get("labels", batch.get("start_positions")) != IGNORED_LABEL).sum())
+    labels = batch.get("labels", batch.get("start_positions"))
+    if isinstance(labels, list):  # a detector's, by picture
+        return sum(len(each["boxes"]) for each in labels)
+    return int((labels != IGNORED_LABEL).sum())
 
 
 def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:

@@ -1,0 +1,13 @@
+# Segmentation, with a whole new decoder.
+setting:
+  {task: segments-decoder, model: microsoft/resnet-50, batch_size: 8, micro_batch: 8, steps: 48,
+   tune_rows: 96, test_rows: 128, longest: 64}
+lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: 'backbone\..*\.convolution', modules_to_save: [decode_head]}
+
+arms:
+  lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 24}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
