@@ -11,6 +11,7 @@ from loraga.serving.modelfiles import ModelFiles, Piece, renamed
 from loraga.serving.structure import Structure, structure_for
 
 ATTENTION_OUTPUT = ".base_layer.out_proj"
+_COMPUTED_FROM = r"(weight_v|weight_orig|parametrizations\.weight\.original\d*)"
 
 
 class Lookup:
@@ -49,6 +50,12 @@ class Lookup:
     def require(self, key: str) -> list[Piece]:
         if pieces := self.find(key):
             return pieces
+        layer = re.escape(renamed(key.removesuffix(".weight"), "-") or key.removesuffix(".weight"))
+        if any(re.search(rf"(^|\.){layer}\.{_COMPUTED_FROM}$", stored) for stored in self._files.entries):
+            raise LoraGAError(
+                f"The base computes {key} from other tensors, as weight_norm does, so no update can be added "
+                "to it; PEFT's merge_and_unload loses that update. Serve the adapter unmerged."
+            )
         raise LoraGAError(
             f"The adapter's {key} finds no base tensor in {self._files.folder}, or one that is stored in "
             "another shape. Pass the model that it was trained on, or use PEFT's merge_and_unload."

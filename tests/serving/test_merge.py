@@ -10,7 +10,9 @@ import sys
 import pytest
 import torch
 import transformers as hf
+from peft import get_peft_model
 from safetensors.torch import load_file, save_file
+from torch.nn.utils.parametrizations import weight_norm
 
 import loraga
 from loraga.serving.modelfiles import ModelFiles
@@ -187,3 +189,16 @@ def test_the_known_decoders_are_as_transformers_builds_them(model_type, tied, tm
     )
     paths = [key.removesuffix(".weight") for key in real.shapes if key.endswith(".weight")]
     assert list(map(known.stores_transposed, paths)) == list(map(real.stores_transposed, paths))
+
+
+@pytest.mark.parametrize("norm", [weight_norm, torch.nn.utils.weight_norm, torch.nn.utils.spectral_norm])
+@pytest.mark.parametrize("path", ["0", "0.0"])
+def test_a_computed_weight_is_refused_by_name(norm, path, tmp_path):
+    base = norm(torch.nn.Conv1d(8, 8, 3))
+    for _ in path.split("."):
+        base = torch.nn.Sequential(base)
+    (tmp_path / "base").mkdir()
+    save_file(base.state_dict(), tmp_path / "base/model.safetensors")
+    get_peft_model(base, tiny.lora(target_modules=[path])).save_pretrained(tmp_path / "run")
+    with pytest.raises(loraga.LoraGAError, match="as weight_norm does"):
+        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
