@@ -10,7 +10,7 @@ demo: $(READY)
 	$(BIN)/loraga demo
 
 test: $(TEST_READY)
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -m "not slow and not deepspeed and not stacks"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -n 2 -m "not slow and not deepspeed and not stacks and not vision"
 
 test-slow: $(TEST_READY)
 	$(BIN)/pytest -m slow
@@ -24,6 +24,7 @@ test-deepspeed: $(TEST_READY)
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) --requirement $<
 	rm -f $(@D)/torchaudio/lib/*.so  # built for CUDA; LLaMA-Factory imports it, and uses it only for audio
+	find $(@D) -path '*/torchvision/_meta_registrations.py' -exec cp /dev/null {} \;  # for operators that are built for CUDA
 	touch $@
 
 # conda-forge's build has no converters. The source in llama-cpp-python's archive does.
@@ -37,8 +38,9 @@ test-deepspeed: $(TEST_READY)
 test-versions: .stacks/oldest/.ready .stacks/older/.ready
 	tests/stacks/versions.sh $(BIN)/python oldest older
 
-test-stacks: $(TEST_READY) $(foreach set,axolotl swift llamafactory llama.cpp,.stacks/$(set)/.ready)
+test-stacks: $(TEST_READY) $(foreach set,axolotl swift llamafactory vision llama.cpp,.stacks/$(set)/.ready)
 	$(BIN)/pytest -m stacks
+	PYTHONPATH=.stacks/vision $(BIN)/pytest -m vision
 
 bench-gpu: $(TEST_READY)
 	$(BIN)/python -m benchmarks.gpu

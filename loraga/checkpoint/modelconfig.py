@@ -82,7 +82,9 @@ def set_labels(config: Json, labels: dict[str, str]) -> None:
 
 
 def set_timm_classes(config: Json, count: int) -> None:
-    """timm keeps a checkpoint's head only if both numbers are the head's."""
+    """timm keeps a checkpoint's head only if all of these numbers are the head's."""
+    if "num_classes" in (config.get("model_args") or {}):
+        config["model_args"]["num_classes"] = count
     for section in (config, config["pretrained_cfg"]):
         section["num_classes"] = count
         for name in ("label_names", "label_descriptions"):

@@ -52,6 +52,7 @@ TIMM = {
     "num_classes": 7,
     "label_names": list("abcdefg"),
     "pretrained_cfg": {"num_classes": 7},
+    "model_args": {"num_classes": 7},
 }
 
 
@@ -72,6 +73,7 @@ def test_a_plain_model_s_head_may_have_another_number_of_classes_than_the_base_s
     merged.load_state_dict(load_file(out / "model.safetensors"))
     oracle.assert_close(merged(PICTURES), model(PICTURES))
     expected = {"architecture": "any", "num_classes": 5, "pretrained_cfg": {"num_classes": 5}}
+    expected["model_args"] = {"num_classes": 5}
     assert not config or json.loads((out / "config.json").read_text()) == expected
 
 
