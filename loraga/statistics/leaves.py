@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @contextmanager
@@ -32,3 +33,12 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
             waiting += [earlier for earlier, _ in node.next_functions]
             if hasattr(node, "variable"):
                 yield node.variable
+            yield from _behind_a_checkpoint(node)
+
+
+def _behind_a_checkpoint(node: Any) -> Iterator[Tensor]:
+    """A reentrant one has no graph until the backward pass, but it knows the module that it will run."""
+    function = getattr(node, "run_function", None)
+    for part in (function.func, *function.args) if isinstance(function, partial) else (function,):
+        if isinstance(module := getattr(part, "__self__", part), nn.Module):
+            yield from (parameter for parameter in module.parameters() if parameter.requires_grad)
