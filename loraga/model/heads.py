@@ -73,6 +73,9 @@ def find_head(base_model: nn.Module, adapter: str) -> list[HeadLayer]:
         if isinstance(wrapper, ModulesToSaveWrapper) and adapter in wrapper.modules_to_save
         for path, part in wrapper.modules_to_save[adapter].named_modules(prefix=name)
     }
+    if type(base_model).__name__.endswith("ForSemanticSegmentation"):  # DPT's has only a number
+        classes = getattr(getattr(base_model, "config", None), "num_labels", None)
+        by_place |= {path for path, part in saved.items() if getattr(part, "out_channels", 0) == classes}
     heads = outermost({p for p in saved if p.rpartition(".")[2] in HEADS | DETECTOR_HEADS or p in by_place})
     return [layer for path in saved if path in heads for layer in _layers_of(saved[path], path, adapter)]
 

@@ -37,11 +37,14 @@ def modules_to_save(base: nn.Module) -> list[str] | None:
     """For the default config: heads, and some models' poolers."""
     paths = [path for path, _ in base.named_modules()]
 
+    new = outermost({*_new_by_their_values(base), *_left_by_the_loader(base)})
+    wanted = set(new)
+
     def is_unique(name: str) -> bool:
         """PEFT matches a path's end, so a common name would take parts of the backbone along."""
-        return sum(path.endswith(name) for path in paths) == 1
+        return all(path == name or path in wanted for path in paths if path.endswith(name))
 
-    new = list(filter(is_unique, outermost({*_new_by_their_values(base), *_left_by_the_loader(base)})))
+    new = list(filter(is_unique, new))
     if not is_task_model(base):
         return new or None
     by_name = {path.rpartition(".")[2] for path in paths} & {*HEADS, "pooler"}

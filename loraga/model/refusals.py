@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftType
+from peft.utils import ModulesToSaveWrapper
 from torch import nn
 
 from loraga.checkpoint.record import UNSUPPORTED_VARIANTS, offsets_the_base
@@ -54,6 +55,16 @@ def check_layers(targets: list[Target]) -> None:
                 f"{target.name} is a {type(target.base).__name__} whose factors are not nn.Linear or plain "
                 "convolutions, so its update is not their product. Take it out of target_modules."
             )
+
+
+def check_saved_modules(base_model: nn.Module, adapter: str) -> None:
+    for path, outer in base_model.named_modules():
+        for name, inner in outer.named_children() if isinstance(outer, ModulesToSaveWrapper) else ():
+            if isinstance(inner, ModulesToSaveWrapper) and adapter in inner.modules_to_save:
+                raise LoraGAError(
+                    f"modules_to_save matches both {path} and {path}.{name}. PEFT would neither train the "
+                    "second nor load the save. It matches a path's end: give names that match only one."
+                )
 
 
 def check_base_is_original(configs: dict[str, Any]) -> None:

@@ -29,6 +29,7 @@ def check_fresh(subject: Subject) -> None:
     reshard(subject.runner)
     refusals.check_in_memory(subject.runner)
     refusals.check_layers(subject.targets)
+    refusals.check_saved_modules(subject.base_model, subject.adapter)
     refusals.check_base_is_original(subject.host.configs)
     if install.is_initialised(subject):
         raise LoraGAError(

@@ -17,6 +17,7 @@ from loraga.serving.outputs import NewRows, Output, Update
 from loraga.serving.structure import Structure
 
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+CLASS_WEIGHTS = "criterion.empty_weight"  # the MaskFormer family's loss makes them anew from the config
 
 
 class MergePlan:
@@ -211,7 +212,9 @@ class MergePlan:
         for key, shape in structure.shapes.items():
             pieces = self._pieces.get(key, [])
             output = self.outputs.get(pieces[0].entry.key) if pieces and pieces[0].expert is None else None
-            if (not pieces and key not in has_always) or (output and output.shape != shape):
+            if output and output.shape != shape and key == CLASS_WEIGHTS:
+                del self.outputs[output.key]
+            elif (not pieces and key not in has_always) or (output and output.shape != shape):
                 raise LoraGAError(
                     f"The merged model needs {key} of shape {shape}, which neither the base "
                     "nor the adapter has. Save the base model as the run built it, and merge into that."
