@@ -19,7 +19,7 @@ from loraga.checkpoint import diffusers_files
 from loraga.checkpoint.extras import read_adapter
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import KEY_PREFIX, PIPELINE_MODULES, Checkpoint, Pair, check_same_size, only_one
-from loraga.checkpoint.sizes import resized
+from loraga.checkpoint.sizes import resized, same_size
 from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat.peft_private import lora_config_from
 from loraga.distributed.sharding import editing, full_shape, gathered
@@ -62,6 +62,8 @@ def resume(
         preflight.check_offset(subject, settings)
         record = preflight.new_record(subject, settings, Team())
         install.attach(subject, record, undo)
+        if subject.host.needs_unit_scaling and not same_size(checkpoint.config, vars(subject.config)):
+            _check_scaling_is_one(checkpoint)
         check_same_size(checkpoint.config, vars(subject.config), checkpoint.folder)
         prefix = subject.host.key_prefix
         tensors = {
@@ -97,6 +99,14 @@ def _meant_for(model: nn.Module, found: list[Checkpoint]) -> Checkpoint:
     fitting = [each for each in found if all(map(fits, each.pairs))]
     problem = "They all fit this model: save each by itself." if fitting else "None has this model's layers."
     return only_one(fitting or found, problem)
+
+
+def _check_scaling_is_one(checkpoint: Checkpoint) -> None:
+    if checkpoint.config["lora_alpha"] != checkpoint.config["r"]:
+        raise LoraGAError(
+            f"{checkpoint.folder} has an alpha other than its rank, so it is a plain LoRA, or its metadata "
+            "is not the initialised model's peft_config. Load a plain LoRA with diffusers."
+        )
 
 
 def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: ExitStack) -> None:

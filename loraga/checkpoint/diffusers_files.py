@@ -12,7 +12,7 @@ from loraga.checkpoint.tensorfile import Entry, read_entries
 from loraga.errors import LoraGAError
 
 WEIGHTS_FILE = "pytorch_lora_weights.safetensors"
-_COMPONENT = re.compile(r"(unet|transformer(?:_2)?|text_encoder(?:_\d)?)\.")
+_COMPONENT = r"(unet|transformer(?:_2|_ref)?|text_encoder(?:_\d)?)\."
 # What `convert_state_dict_to_diffusers` calls the factors.
 _FACTOR = re.compile(r"\.lora(?:_linear_layer)?\.(down|up)\.weight$")
 
@@ -22,11 +22,15 @@ def read(path: Path, prefix: str) -> dict[str, tuple[dict[str, Any], dict[str, E
     stored = read_entries(path)
     with safe_open(path, "np") as file:
         metadata = json.loads((file.metadata() or {}).get("lora_adapter_metadata", "{}"))
-    starts = {match[0] if (match := _COMPONENT.match(key)) else "" for key in stored}
+    described = [key.removesuffix("r") for key in metadata if re.fullmatch(r"\w+\.r", key)]
+    component = re.compile("|".join([_COMPONENT, *map(re.escape, described)]))
+    starts = {match[0] if (match := component.match(key)) else "" for key in stored}
     adapters = {}
     for start in [""] if "" in starts or not starts else sorted(starts):
         entries = {_FACTOR.sub(_as_in_peft, key): entry for key, entry in _under(start, stored).items()}
         config = (_under(start, metadata) or _inferred(entries)) | {"peft_type": "LORA"}
+        if "r" not in config:
+            raise LoraGAError(f"{path} has metadata that gives no rank for some of its tensors.")
         adapters[start[:-1]] = config, {prefix + key: entry for key, entry in entries.items()}
     return adapters
 

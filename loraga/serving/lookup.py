@@ -11,7 +11,7 @@ from loraga.serving.modelfiles import ModelFiles, Piece, renamed
 from loraga.serving.structure import Structure, structure_for
 
 ATTENTION_OUTPUT = ".base_layer.out_proj"
-_COMPUTED_FROM = r"(weight_v|weight_orig|parametrizations\.weight\.original\d*)"
+_COMPUTED = re.compile(r"(.+)\.(weight_v|weight_orig|parametrizations\.weight\.original\d*)")
 
 
 class Lookup:
@@ -29,6 +29,8 @@ class Lookup:
 
         keys = [*map(self.weight_of, adapter.pairs), *map(unwrapped, whole)]
         self._renaming = files.match_by_name(keys)
+        if self._renaming is None:
+            _check_none_is_computed(files, self._paths)
         has_embedding = any(pair.is_embedding for pair in adapter.pairs)
         in_blocks = not has_embedding and all(re.search(r"\.\d+\..+\.", key) for key in keys)
         if self._renaming is None or (files.is_of_transformers and not in_blocks):
@@ -50,12 +52,6 @@ class Lookup:
     def require(self, key: str) -> list[Piece]:
         if pieces := self.find(key):
             return pieces
-        layer = re.escape(renamed(key.removesuffix(".weight"), "-") or key.removesuffix(".weight"))
-        if any(re.search(rf"(^|\.){layer}\.{_COMPUTED_FROM}$", stored) for stored in self._files.entries):
-            raise LoraGAError(
-                f"The base computes {key} from other tensors, as weight_norm does, so no update can be added "
-                "to it; PEFT's merge_and_unload loses that update. Serve the adapter unmerged."
-            )
         raise LoraGAError(
             f"The adapter's {key} finds no base tensor in {self._files.folder}, or one that is stored in "
             "another shape. Pass the model that it was trained on, or use PEFT's merge_and_unload."
@@ -74,6 +70,17 @@ class Lookup:
             for piece in self.find(f"{name}.weight")[:1]
         }
         check_same_base(recorded, found, str(self._adapter.folder))
+
+
+def _check_none_is_computed(files: ModelFiles, paths: set[str]) -> None:
+    """Either name may have a first segment that the other lacks."""
+    for layer in (match[1] for key in files.entries if (match := _COMPUTED.fullmatch(key))):
+        for path in paths:
+            if layer in (path, renamed(path, "-")) or path == renamed(layer, "-"):
+                raise LoraGAError(
+                    f"The base computes {path}'s weight from other tensors, as weight_norm does, so no "
+                    "update can be added to it, and PEFT's merge_and_unload loses one. Serve it unmerged."
+                )
 
 
 def unwrapped(key: str) -> str:

@@ -61,15 +61,27 @@ def _check_can_merge(adapter: Checkpoint) -> None:
 def _part_for(adapter: Checkpoint, pipeline: Path) -> str:
     """A model that saves its own adapter does not say which part it is."""
     parts = pipeline_parts(pipeline)
-    denoisers = [part for part in parts if part.startswith(("unet", "transformer"))]
     if adapter.component in parts:
         return adapter.component
-    if not adapter.component and len(denoisers) == 1:
-        return denoisers[0]
-    raise LoraGAError(
-        f"{adapter.folder} is for {adapter.component or 'an unnamed model'}, and the pipeline has "
-        f"{listed(parts, 12)}. Pass the folder of the model that trained."
-    )
+    if adapter.component:
+        raise LoraGAError(
+            f"{adapter.folder} is for {adapter.component}, and the pipeline has {listed(parts, 12)}."
+        )
+    fitting = [part for part in parts if _may_fit(adapter, pipeline / part)]
+    if len(fitting) != 1:  # a ControlNet has the UNet's layers, and starts with its weights
+        raise LoraGAError(
+            f"{adapter.folder} does not say which model it is for, and may fit {listed(fitting) or 'none'} "
+            "of the pipeline's. Pass the folder of the model that trained."
+        )
+    return fitting[0]
+
+
+def _may_fit(adapter: Checkpoint, part: Path) -> bool:
+    try:
+        files = ModelFiles.read(part)
+    except LoraGAError:
+        return (part / MODEL_CONFIG).exists()
+    return files.match_by_name([f"{pair.path}.weight" for pair in adapter.pairs]) is not None
 
 
 def _write_model(plan: MergePlan, folder: Path) -> None:

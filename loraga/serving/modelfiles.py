@@ -49,8 +49,8 @@ class ModelFiles:
             if (index := folder / f"{single}.index.json").exists():
                 return cls(folder, config, _read_shards(index), single)
         raise LoraGAError(
-            f"{folder} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened: load the "
-            "model and save_pretrained it first."
+            f"{folder} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened, nor "
+            "are variants such as fp16: load the model and save_pretrained it first."
         )
 
     @property

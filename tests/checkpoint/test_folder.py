@@ -114,7 +114,7 @@ def test_a_named_adapter_is_taken_if_it_is_alone_or_asked_for(tmp_path):
         Checkpoint.find(tmp_path)
 
 
-@pytest.mark.parametrize("component", ["", "unet."])
+@pytest.mark.parametrize("component", ["", "unet.", "transformer_ref."])
 def test_diffusers_file_is_read_with_or_without_metadata(component, tmp_path):
     tensors = {}
     for path, rank in ("a", 2), ("b", 2), ("c", 4):
@@ -126,6 +126,18 @@ def test_diffusers_file_is_read_with_or_without_metadata(component, tmp_path):
         found = Checkpoint.find(tmp_path)
         assert [(pair.path, pair.a.width) for pair in found.pairs] == [("a", 5), ("b", 5), ("c", 5)]
         assert [found.scaling(pair, pair.path) for pair in found.pairs] == scalings
+
+
+def test_metadata_may_name_any_part_of_a_pipeline(tmp_path):
+    def find(*described):
+        config = {f"{name}.{field}": 2 for name in described for field in ("r", "lora_alpha")}
+        metadata = {"lora_adapter_metadata": json.dumps(config)}
+        save_file(factors("unet.a") | factors("vae.b"), tmp_path / DIFFUSERS_FILE, metadata)
+        return [(each.component, each.pairs[0].path) for each in Checkpoint.find_each(tmp_path)]
+
+    assert find("unet", "vae") == [("unet", "a"), ("vae", "b")]
+    with pytest.raises(LoraGAError, match="no rank"):
+        find("unet")
 
 
 def test_a_layer_called_transformer_is_not_a_pipeline_s_component(tmp_path):

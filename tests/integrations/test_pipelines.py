@@ -98,8 +98,10 @@ def test_each_adapter_s_metadata_gives_its_own_scaling(tmp_path):
         config = tiny.lora(target_modules=targets, lora_alpha=alpha, init_lora_weights=False)
         getattr(pipe, name).add_adapter(config)
         saved[f"{name}_lora_layers"] = get_peft_model_state_dict(getattr(pipe, name))
-        saved[f"{name}_lora_adapter_metadata"] = config.to_dict()
+        saved[f"{name}_lora_adapter_metadata"] = config.to_dict() | {"init_lora_weights": True}
     pipe.save_lora_weights(tmp_path / "run", **saved)
+    with pytest.raises(loraga.LoraGAError, match="alpha other than its rank"):
+        loraga.resume(unet(), tmp_path / "run")
     pipeline().save_pretrained(tmp_path / "base")
     merged = loaded(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "merged"))
     oracle.assert_close(output(merged), output(pipe))
@@ -116,6 +118,27 @@ def test_a_unet_s_own_save_is_merged_into_a_pipeline_from_the_hub(tmp_path, monk
     pipe.unet.save_lora_adapter(tmp_path / "run")
     merged = loaded(loraga.merge("org/pipeline", tmp_path / "run", tmp_path / "merged"))
     oracle.assert_close(output(merged), output(pipe))
+
+
+def test_an_adapter_that_fits_a_controlnet_too_is_not_given_to_the_unet(tmp_path):
+    controlnet = diffusers.ControlNetModel.from_unet(unet())
+    pipe = diffusers.StableDiffusionControlNetPipeline(
+        **pipeline().components, controlnet=controlnet, requires_safety_checker=False
+    )
+    pipe.save_pretrained(tmp_path / "base")
+    controlnet.add_adapter(tiny.lora(target_modules=ATTENTION))
+    controlnet.save_lora_adapter(tmp_path / "run")
+    with pytest.raises(loraga.LoraGAError, match="may fit controlnet, unet"):
+        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "merged")
+
+
+def test_a_text_encoder_in_reentrant_checkpoints_gets_no_gradient_from_the_unet_s_init():
+    pipe = pipeline()
+    pipe.text_encoder.add_adapter(tiny.lora(target_modules=["q_proj"]))
+    pipe.text_encoder.train().gradient_checkpointing_enable({"use_reentrant": True})
+    pipe.text_encoder.enable_input_require_grads()
+    loraga.init(pipe.unet, data(), 3, loss_fn=lambda model, b: denoising_loss(model, prompted(pipe, b)))
+    assert all(p.grad is None for p in pipe.text_encoder.parameters())
 
 
 def test_no_adapter_is_dropped_or_given_to_another_model(tmp_path):

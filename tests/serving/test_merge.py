@@ -192,11 +192,11 @@ def test_the_known_decoders_are_as_transformers_builds_them(model_type, tied, tm
 
 
 @pytest.mark.parametrize("norm", [weight_norm, torch.nn.utils.weight_norm, torch.nn.utils.spectral_norm])
-@pytest.mark.parametrize("path", ["0", "0.0"])
+@pytest.mark.parametrize("path", ["conv", "block.conv"])
 def test_a_computed_weight_is_refused_by_name(norm, path, tmp_path):
     base = norm(torch.nn.Conv1d(8, 8, 3))
-    for _ in path.split("."):
-        base = torch.nn.Sequential(base)
+    for name in reversed(path.split(".")):
+        base = torch.nn.ModuleDict({name: base})
     (tmp_path / "base").mkdir()
     save_file(base.state_dict(), tmp_path / "base/model.safetensors")
     get_peft_model(base, tiny.lora(target_modules=[path])).save_pretrained(tmp_path / "run")
