@@ -7,6 +7,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: '.*\.([qkvo]_proj
 arms:
   lora: {method: lora, lr: 1e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  lora-fast-head: {method: lora-fast-head, options: {ratio: 10, head_first: true}, lr: 1e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 32}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}

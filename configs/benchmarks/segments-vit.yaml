@@ -5,7 +5,7 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: '.*\.\d+\..*\.(query|key|value|dense|[qkvo]_proj|fc1|fc2)', modules_to_save: [classifier]}
 
 arms:
-  lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
+  lora: {method: lora, lr: 3.2e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   whitened-half: {<<: *ours, setting: {steps: 16}}

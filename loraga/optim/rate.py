@@ -34,7 +34,9 @@ NOISY_STEPS = 120
 FEW_TOKENS = 128
 # Of the usual rate. No model that FEATURE_STEP was fitted on gets less. Others can look far steeper than
 # they are, as they do where the head is already trained or the loss goes mostly past it.
-LEAST_BEHIND_A_HEAD = 0.5
+LEAST_BEHIND_A_HEAD, LEAST_IN_A_SEGMENTER = 0.5, 1
+# Neighbouring pixels say the same, so their many labels do not average out a head's noise.
+SHARE_FOR_A_SEGMENTER_S_HEAD = 0.3
 # One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
 MOST_RISE = 16
@@ -105,7 +107,8 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     seen = _counted_tokens(terrain) * record.report.batches_used
     rate *= WHITENED_STEP
     if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears
-        rate = max(FEATURE_STEP / terrain.feature_steepness, _least_behind_a_head(subject, terrain) * rate)
+        least = LEAST_IN_A_SEGMENTER if _is_a_segmenter(subject, terrain) else LEAST_BEHIND_A_HEAD
+        rate = max(FEATURE_STEP / terrain.feature_steepness, least * rate)
     rate *= min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
     ceiling = _ceiling(subject)
     if normed := _under_batch_norm(subject, terrain):
@@ -113,10 +116,9 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     return min(rate * _for_run(terrain, steps, batches_per_step), ceiling) * seen / (seen + FEW_TOKENS)
 
 
-def _least_behind_a_head(subject: Subject, terrain: Terrain) -> float:
-    """A segmenter looks steeper still, and bears the whole of the usual rate."""
+def _is_a_segmenter(subject: Subject, terrain: Terrain) -> bool:
     ends_in_pixels = not all(layer.is_linear for layer in find_head(subject.base_model, subject.adapter))
-    return 1 if ends_in_pixels and not _is_sparsely_labelled(terrain) else LEAST_BEHIND_A_HEAD
+    return ends_in_pixels and not _is_sparsely_labelled(terrain)
 
 
 def _under_batch_norm(subject: Subject, terrain: Terrain) -> float | None:
@@ -187,7 +189,8 @@ def for_head(subject: Subject, peak: float, steps: int, batches_per_step: float 
     terrain = subject.config.record.terrain
     if terrain is None or not terrain.head_steepness:
         return for_other_parameters(peak)
-    return HEAD_STEP * _for_run(terrain, steps, batches_per_step) / terrain.head_steepness
+    share = SHARE_FOR_A_SEGMENTER_S_HEAD if _is_a_segmenter(subject, terrain) else 1
+    return share * HEAD_STEP * _for_run(terrain, steps, batches_per_step) / terrain.head_steepness
 
 
 def for_other_parameters(peak: float) -> float:

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import BertTokenizerFast, T5Config, T5ForConditionalGeneration
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+from transformers import BertModel, BertTokenizerFast, T5Config, T5ForConditionalGeneration
 
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.records import Missing, Records, folder_of
@@ -203,3 +205,38 @@ def test_a_description_s_words_are_labelled_by_their_place_in_the_command(tmp_pa
     assert slots.train[0]["labels"] == [no, nowhere, name, no, no, no, nowhere, elsewhere, no, no, no]
     assert [span.train[0]["labels"], span.test[0]["labels"]] == [[2, 5], [0, 0]]
     assert length.train[0]["labels"] == [math.log2(18)]
+
+
+def test_a_scene_s_boxes_and_masks_lie_on_its_digits(tmp_path):
+    (tmp_path / "digits").mkdir()
+    rows = [[1 + number % 10] * 64 + [number % 10] for number in range(700)]  # each as bright as its class
+    (tmp_path / "digits/digits.csv").write_text("\n".join(",".join(map(str, row)) for row in rows))
+    setting = setting_of("any", longest=24, micro_batch=3)
+    tasks = [TASKS[name](setting, tmp_path) for name in ("segments-patches", "detection")]
+    (masks,), (boxes,) = (task.batches(task.test) for task in tasks)
+    shown = (((masks["pixel_values"][:, 0] * 0.225 + 0.45) * 16).round().long() - 1) % 11
+    assert torch.equal(shown, masks["labels"])
+    for picture, objects in zip(shown, boxes["labels"], strict=True):
+        drawn = torch.full_like(picture, 10)
+        for label, (x, y, width, height) in zip(objects["class_labels"], 24 * objects["boxes"], strict=True):
+            left, top, right, bottom = (
+                round(float(v)) for v in (x - width / 2, y - height / 2, x + width / 2, y + height / 2)
+            )
+            drawn[top:bottom, left:right] = label
+        assert torch.equal(drawn, picture)
+
+
+def test_the_retrieval_loss_is_sentence_transformers(tmp_path):
+    (tmp_path / "nl2bash").mkdir()
+    texts, commands = ["a", "a b", "b b a c", "c"], ["a", "b", "c a", "c c b"]
+    for name, lines in ("all.nl", texts), ("all.cm", commands):
+        (tmp_path / "nl2bash" / name).write_text("\n".join(lines))
+    (tmp_path / "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", *"abc"]))
+    BertTokenizerFast.from_pretrained(tmp_path).save_pretrained(tmp_path)
+    tiny.bert(BertModel).save_pretrained(tmp_path)
+    task = TASKS["retrieval"](setting_of(tmp_path, tune_rows=0, micro_batch=3), tmp_path)
+    (batch,) = task.batches(task.train)
+    stock = SentenceTransformer(str(tmp_path))
+    first, second = (stock.encode(each[1:], convert_to_tensor=True) for each in (texts, commands))
+    expected = MultipleNegativesRankingLoss(stock).compute_loss_from_embeddings([first, second], None)
+    assert task.loss(task.model(), batch).item() == pytest.approx(expected.item(), rel=1e-4)

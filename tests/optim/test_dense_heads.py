@@ -53,7 +53,7 @@ def segmenter(base, saved=("classifier",), data=None, loss_fn=loss_fn, **lora):
 
 
 @pytest.mark.parametrize("kernel", [1, 3])
-def test_a_convolution_trains_as_the_same_linear_layer_does(kernel):
+def test_a_convolution_steps_as_the_same_linear_layer_does_and_gets_a_lower_rate(kernel):
     rates, weights = [], []
     for as_linear in (False, True):
         model = segmenter(Segmenter(kernel, as_linear))
@@ -61,7 +61,7 @@ def test_a_convolution_trains_as_the_same_linear_layer_does(kernel):
         rates.append(peaks(loraga.create_optimizer(model, 4)[0])[1])
         tiny.train_with(model, pictures(), *loraga.create_optimizer(model, 4, lr=1e-2), loss_fn=loss_fn)
         weights.append((weight.detach() - start).flatten(1))
-    assert rates[0] == pytest.approx(rates[1], rel=1e-3) and rates[0] > 1e-2
+    assert rates[0] == pytest.approx(0.3 * rates[1], rel=1e-3) and rates[0] > 1e-2
     oracle.assert_close(*weights, 1e-2)
 
 

@@ -14,6 +14,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
+from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
 from benchmarks.convergence.tasks.speech import SpokenDigits
 from benchmarks.convergence.tasks.task import Task
@@ -31,6 +32,7 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "length-head": LengthHead,
     "slots-head": SlotsHead,
     "span-head": SpanHead,
+    "retrieval": Retrieval,
     "digits-head": DigitsWithHeldNorms,
     "digits-batchnorm": Digits,
     "detection": Detection,

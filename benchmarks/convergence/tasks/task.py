@@ -12,7 +12,7 @@ from loraga.statistics.batches import IGNORED_LABEL
 
 
 def supervised_tokens(batch: Batch) -> int:
-    labels = batch.get("labels", batch.get("start_positions"))
+    labels = next(batch[name] for name in ("labels", "start_positions", "matches") if name in batch)
     if isinstance(labels, list):  # a detector's, by picture
         return sum(len(each["boxes"]) for each in labels)
     return int((labels != IGNORED_LABEL).sum())
