@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.convergence.study import Setting
+from benchmarks.convergence.tasks.diffusion import Denoising
 from benchmarks.convergence.tasks.generation import Cola, E2e, Gsm8k, Nl2Bash, Notes, Utility
 from benchmarks.convergence.tasks.heads import (
     ColaHead,
@@ -14,9 +15,10 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
+from benchmarks.convergence.tasks.preferences import Dpo, Reward
 from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
-from benchmarks.convergence.tasks.speech import SpokenDigits
+from benchmarks.convergence.tasks.speech import Dictation, SpokenDigits
 from benchmarks.convergence.tasks.task import Task
 
 TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
@@ -39,4 +41,8 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "segments-patches": PatchSegmentation,
     "segments-decoder": DecoderSegmentation,
     "speech-head": SpokenDigits,
+    "dictation": Dictation,
+    "dpo": Dpo,
+    "reward": Reward,
+    "denoising": Denoising,
 }

@@ -33,7 +33,8 @@ class TextTask(Task):
         super().__init__(setting, device, train, test)
         self._quick = None
         if setting.last_blocks:
-            self._quick = LastBlocks(self._pretrained(), setting.last_blocks, train + self.test)
+            sequences = self._sequences(train + self.test)
+            self._quick = LastBlocks(self._pretrained(), setting.last_blocks, sequences)
 
     @abstractmethod
     def read(self, data: Path) -> tuple[Pairs, Pairs]:
@@ -45,9 +46,7 @@ class TextTask(Task):
     def batches(self, rows: list[Tokens]) -> list[Batch]:
         """Each has rows of about the same length."""
         by_length = sorted(rows, key=lambda row: len(row["input_ids"]))
-        batches = self.encoder.batches(by_length, self.setting.micro_batch)
-        on_device = [moved(batch, torch.device(self.device)) for batch in batches]
-        return list(map(self._quick.batch, on_device)) if self._quick else on_device
+        return list(map(self._ready, self.encoder.batches(by_length, self.setting.micro_batch)))
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         """The head is large, so it is run on the supervised tokens alone."""
@@ -56,6 +55,13 @@ class TextTask(Task):
         labels = batch["labels"][:, 1:]
         supervised = labels != IGNORED_LABEL
         return cross_entropy(model.get_output_embeddings()(hidden[supervised]), labels[supervised])
+
+    def _ready(self, batch: Batch) -> Batch:
+        on_device = moved(batch, torch.device(self.device))
+        return self._quick.batch(on_device) if self._quick else on_device
+
+    def _sequences(self, rows: list[Any]) -> list[Tokens]:
+        return rows
 
     def _row(self, prompt: str, response: str) -> Tokens:
         return self.encoder.pair(prompt, response)

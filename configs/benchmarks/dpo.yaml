@@ -1,0 +1,13 @@
+# Preference tuning by DPO, in the quick setting.
+setting:
+  {task: dpo, model: HuggingFaceTB/SmolLM2-135M, batch_size: 16, micro_batch: 8, steps: 32,
+   tune_rows: 192, test_rows: 256, longest: 32, last_blocks: 4}
+lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
+
+arms:
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
+  lora: {method: lora, lr: 3.2e-3, seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 3.2e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 16}}
