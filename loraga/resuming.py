@@ -50,19 +50,25 @@ def resume(
     checkpoint = _meant_for(strip_wrappers(base_model), Checkpoint.find_each(path, adapter_name, latest=True))
     recipe = checkpoint.record.recipe if checkpoint.record else _recipe_by_tensors(checkpoint)
     Settings(recipe=recipe, offset=offset or "adapter")
+    in_diffusers_file = checkpoint.weights.name == diffusers_files.WEIGHTS_FILE
     with restored_on_error(strip_wrappers(base_model)) as undo:
         if has_adapter(base_model):
             subject = open_subject(base_model, None, adapter_name)
         else:
-            subject = open_subject(
-                base_model, _trained_config(checkpoint, recipe), adapter_name or checkpoint.adapter
-            )
+            # diffusers' own files have a scaling of 1, and a PeftModel's need not.
+            was_wrapped = is_from(strip_wrappers(base_model), "diffusers") and not in_diffusers_file
+            config, name = _trained_config(checkpoint, recipe), adapter_name or checkpoint.adapter
+            subject = open_subject(base_model, config, name, wrap=was_wrapped)
         preflight.check_fresh(subject)
         settings = Settings(recipe=recipe, offset=offset or _recorded_offset(checkpoint, subject))
         preflight.check_offset(subject, settings)
         record = preflight.new_record(subject, settings, Team())
         install.attach(subject, record, undo)
-        if subject.host.needs_unit_scaling and not same_size(checkpoint.config, vars(subject.config)):
+        if (
+            in_diffusers_file
+            and subject.host.needs_unit_scaling
+            and not same_size(checkpoint.config, vars(subject.config))
+        ):
             _check_scaling_is_one(checkpoint)
         check_same_size(checkpoint.config, vars(subject.config), checkpoint.folder)
         prefix = subject.host.key_prefix
@@ -88,13 +94,13 @@ def resume(
 
 def _meant_for(model: nn.Module, found: list[Checkpoint]) -> Checkpoint:
     """A pipeline's file may hold the adapters of a UNet and of its text encoders."""
+    if len(found) == 1:
+        return found[0]
     layers = {path.removeprefix(KEY_PREFIX): layer for path, layer in model.named_modules()}
 
     def fits(pair: Pair) -> bool:
-        return pair.path in layers and getattr(layers[pair.path], "in_features", None) in (
-            None,
-            pair.a.shape[1],
-        )
+        width = pair.a.shape[1]
+        return pair.path in layers and getattr(layers[pair.path], "in_features", width) == width
 
     fitting = [each for each in found if all(map(fits, each.pairs))]
     problem = "They all fit this model: save each by itself." if fitting else "None has this model's layers."

@@ -37,6 +37,7 @@ class RecordedConfig(LoraConfig):
     usual_settings: dict[str, Any] | None = None  # what its files say of both
     positions = PositionTables()
     is_of_task_model = False
+    base_class: dict[str, str] | None = None
     is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
 
     @classmethod
@@ -75,9 +76,13 @@ class RecordedConfig(LoraConfig):
             self.base_config, self.is_of_task_model = config, has_labels(base_model)
             self.base_generation = getattr(base_model, "generation_config", None)
             self.positions = PositionTables.of(base_model)
+            cls = type(base_model)
+            self.base_class = {"base_model_class": cls.__name__, "parent_library": cls.__module__}
             self.usual_settings = overrides.usual_settings(config, self.base_generation)
 
     def save_pretrained(self, save_directory: str, **kwargs: Any) -> None:
+        # A PeftModel names the base's class where no task does, and a merge needs it. transformers does not.
+        kwargs.setdefault("auto_mapping_dict", None if self.task_type else self.base_class)
         super().save_pretrained(save_directory, **kwargs)
         self.save_own_files(Path(save_directory))
 

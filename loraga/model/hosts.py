@@ -17,6 +17,11 @@ def is_from(model: Any, package: str) -> bool:
     return any(cls.__module__.partition(".")[0] == package for cls in type(model).__mro__)
 
 
+def takes_diffusers_adapters(model: Any) -> bool:
+    """Some of its models, such as UNet2DModel, have no calls to add or save one."""
+    return is_from(model, "diffusers") and hasattr(model, "add_adapter")
+
+
 @dataclass
 class Host:
     """A model with the layers put straight into it, as `inject_adapter_in_model` leaves it."""
@@ -84,7 +89,7 @@ class PeftHost(Host):
 def host_of(model: Any) -> Host:
     if isinstance(model, PeftModel):
         return PeftHost(model)
-    if is_from(model, "diffusers"):
+    if takes_diffusers_adapters(model):
         return DiffusersHost(model)
     return TransformersHost(model) if getattr(model, "_hf_peft_config_loaded", False) else Host(model)
 

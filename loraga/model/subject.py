@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from peft import LoraConfig, get_peft_model, inject_adapter_in_model
+from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import cast_adapter_dtype
 from torch import nn
 
@@ -12,7 +12,7 @@ from loraga.distributed.sharding import fsdp_modules
 from loraga.errors import LoraGAError, suggest
 from loraga.model import refusals
 from loraga.model.default_config import default_config
-from loraga.model.hosts import Host, find_host, is_from
+from loraga.model.hosts import Host, find_host, is_from, takes_diffusers_adapters
 from loraga.model.kinds import find_targets
 from loraga.model.snapshot import own_random_state
 from loraga.model.targets import Target
@@ -61,11 +61,16 @@ def has_adapter(model: Any) -> bool:
     return find_host(strip_wrappers(model)) is not None
 
 
-def open_subject(model: Any, lora_config: LoraConfig | None, adapter_name: str | None) -> Subject:
-    """Adds an adapter to a model that has none, which changes it: call this under a snapshot."""
+def open_subject(
+    model: Any, lora_config: LoraConfig | None, adapter_name: str | None, *, wrap: bool = False
+) -> Subject:
+    """Adds an adapter to a model that has none, which changes it: call this under a snapshot.
+
+    With `wrap` that makes a PeftModel, even of a model whose library has its own way to hold an adapter.
+    """
     host = find_host(strip_wrappers(model))
     if host is None:
-        model = _with_adapter(model, lora_config, adapter_name or "default")
+        model = _with_adapter(model, lora_config, adapter_name or "default", wrap)
         return replace(open_subject(model, None, adapter_name), has_default_config=lora_config is None)
     if lora_config is not None:
         raise LoraGAError(
@@ -95,7 +100,7 @@ def initialised_config(model: Any, adapter_name: str | None) -> Any:
     return config if getattr(config, "record", None) else None
 
 
-def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> Any:
+def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str, wrap: bool) -> Any:
     base = strip_wrappers(model)
     if base is not getattr(model, "_orig_mod", model) or fsdp_modules(base):
         raise LoraGAError(
@@ -103,14 +108,14 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
             "Call get_peft_model first, and distribute its result."
         )
     if lora_config is None:
-        lora_config = default_config(base)
+        lora_config = default_config(_inside_sentence_transformers(base) or base)
     refusals.check_config(lora_config)
     refusals.check_in_memory(base)
     trainable = [parameter for parameter in base.parameters() if parameter.requires_grad]
     was_frozen = {id(p) for p in base.parameters() if not p.requires_grad and is_plain(p)}
     try:
         with own_random_state(base, 0):
-            model = _add_adapter(base, copy.deepcopy(lora_config), adapter)
+            model = _add_adapter(base, copy.deepcopy(lora_config), adapter, wrap)
     except (ValueError, TypeError, KeyError, NotImplementedError) as error:
         raise LoraGAError(f"PEFT cannot add this adapter: {error}") from error
     except RuntimeError as error:
@@ -131,13 +136,15 @@ def _with_adapter(model: Any, lora_config: LoraConfig | None, adapter: str) -> A
     return model
 
 
-def _add_adapter(base: Any, config: LoraConfig, adapter: str) -> Any:
+def _inside_sentence_transformers(base: Any) -> nn.Module | None:
+    """The model that its `add_adapter` passes a config on to."""
+    return base.transformers_model if is_from(base, "sentence_transformers") else None
+
+
+def _add_adapter(base: Any, config: LoraConfig, adapter: str, wrap: bool) -> Any:
     """Inside a PeftModel, the save and load calls of these two libraries would miss the adapter."""
-    if not (is_from(base, "diffusers") or is_from(base, "sentence_transformers")):
+    if wrap or not (takes_diffusers_adapters(base) or _inside_sentence_transformers(base)):
         return get_peft_model(base, config, adapter_name=adapter)
-    if hasattr(base, "add_adapter"):
-        base.add_adapter(config, adapter_name=adapter)
-    else:
-        inject_adapter_in_model(config, base, adapter)
+    base.add_adapter(config, adapter_name=adapter)
     cast_adapter_dtype(base, adapter)  # to fp32, as get_peft_model does
     return base

@@ -66,8 +66,9 @@ def make_plan(
     if shapes and all(layer.init == "plain" for layer in layers):
         raise LoraGAError(
             "No targeted layer got a gradient. Check that the loss depends on target_modules and is not "
-            "detached, and that a new head's weights are not zero. Reentrant gradient checkpointing also "
-            "needs inputs that require a gradient. In GRPO some group's rewards must differ: raise iters."
+            "detached, and that a new head's weights are not zero. A new ControlNet's last layers are: give "
+            "them small random weights. Reentrant gradient checkpointing also needs inputs that require a "
+            "gradient. In GRPO some group's rewards must differ: raise iters."
         )
     _announce_fallbacks([(layer.name, layer.reason) for layer in layers if layer.reason], settings.strict)
     preflight.warn_of_unsaved_parameters(subject)

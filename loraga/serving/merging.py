@@ -12,7 +12,14 @@ from loraga.checkpoint.tensorfile import write_header
 from loraga.errors import LoraGAError, listed
 from loraga.serving.companions import GENERATION_CONFIG, copy_from_base_and_run, stop_at_the_run_s_end_token
 from loraga.serving.mergeplan import MergePlan
-from loraga.serving.modelfiles import MODEL_CONFIG, PIPELINE_INDEX, ModelFiles, base_folder, pipeline_parts
+from loraga.serving.modelfiles import (
+    MODEL_CONFIG,
+    PIPELINE_INDEX,
+    ModelFiles,
+    base_folder,
+    is_pipeline,
+    pipeline_parts,
+)
 from loraga.serving.outputs import Output
 
 
@@ -28,8 +35,7 @@ def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
     for adapter in adapters:
         _check_can_merge(adapter)
     root = base_folder(base)
-    is_pipeline = (root / PIPELINE_INDEX).exists()
-    if is_pipeline:
+    if is_pipeline(root):
         by_part = {_part_for(adapter, root): adapter for adapter in adapters}
     else:
         by_part = {"": only_one(adapters, "Pass the whole pipeline as the base.")}
@@ -38,7 +44,7 @@ def merge(base: str | Path, checkpoint: str | Path, out: str | Path) -> Path:
     with new_folder(out) as folder:
         for part, plan in plans.items():
             _write_model(plan, folder / part)
-        if is_pipeline:
+        if is_pipeline(root):
             shutil.copyfile(root / PIPELINE_INDEX, folder / PIPELINE_INDEX)
             for part in {*pipeline_parts(root)} - {*plans}:
                 shutil.copytree(root / part, folder / part, copy_function=shutil.copyfile)

@@ -1,6 +1,7 @@
 """A base model's files, and which stored tensor is which of the loaded model's."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,9 @@ COMPANION_FILES = ("*.json", "*.txt", "*.jinja", "*.py", *RUN_FILES)
 
 _CONV1D_MODELS = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
 _CONV1D_LAYERS = {"c_attn", "q_attn", "c_proj", "c_fc"}
+# Older files of diffusers have these names, which it changes as it loads them.
+_OLD_ATTENTION = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+_IN_ATTENTION = re.compile(r"(?<=\.)(attentions\.\d+)\.(\w+)(?=\.(weight|bias)$)")
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,13 @@ class ModelFiles:
             )
         for single in SINGLE_FILES:
             if (folder / single).exists():
-                return cls(folder, config, read_entries(folder / single), single)
-            if (index := folder / f"{single}.index.json").exists():
-                return cls(folder, config, _read_shards(index), single)
+                entries = read_entries(folder / single)
+            elif (index := folder / f"{single}.index.json").exists():
+                entries = _read_shards(index)
+            else:
+                continue
+            is_of_diffusers = "_diffusers_version" in (config or {})
+            return cls(folder, config, _as_diffusers_loads(entries) if is_of_diffusers else entries, single)
         raise LoraGAError(
             f"{folder} has no {SINGLE_FILES[0]} or index of shards. Pickled weights are not opened, nor "
             "are variants such as fp16: load the model and save_pretrained it first."
@@ -76,10 +84,15 @@ def base_folder(source: str | Path) -> Path:
     weights = [name.replace(".", "*.") for name in SINGLE_FILES]
     ignored = ["onnx/*", "original/*", "coreml/*", "*checkpoint*/*"]
     folder = local_folder(source, [*weights, *COMPANION_FILES], ignored)
-    if not (folder / PIPELINE_INDEX).exists():
+    if not is_pipeline(folder):
         return folder
     patterns = [f"{part}/{name}" for part in pipeline_parts(folder) for name in (*weights, *COMPANION_FILES)]
     return local_folder(source, patterns, ignored=["*.fp16*", "*.bf16*", "*.non_ema*"])
+
+
+def is_pipeline(folder: Path) -> bool:
+    """The oldest have no folders: their one model lies beside the index."""
+    return (folder / PIPELINE_INDEX).exists() and not (folder / SINGLE_FILES[1]).exists()
 
 
 def pipeline_parts(folder: Path) -> list[str]:
@@ -90,6 +103,14 @@ def pipeline_parts(folder: Path) -> list[str]:
 
 def renamed(key: str, renaming: str) -> str:
     return key.partition(".")[2] if renaming == "-" else renaming + key
+
+
+def _as_diffusers_loads(entries: dict[str, Entry]) -> dict[str, Entry]:
+    def in_today_s_names(found: re.Match[str]) -> str:
+        return f"{found[1]}.{_OLD_ATTENTION.get(found[2], found[2])}"
+
+    keys = (_IN_ATTENTION.sub(in_today_s_names, key) for key in entries)
+    return {key: replace(entry, key=key) for key, entry in zip(keys, entries.values(), strict=True)}
 
 
 def _read_shards(index: Path) -> dict[str, Entry]:

@@ -5,6 +5,7 @@ import torch
 import transformers as hf
 from datasets import Dataset
 from sentence_transformers import (
+    CrossEncoder,
     SentenceTransformer,
     SentenceTransformerTrainer,
     SentenceTransformerTrainingArguments,
@@ -123,3 +124,23 @@ def test_a_real_model_learns_to_match_notes_with_their_records(tmp_path):
     before = held_out_loss()
     trainer.train()
     assert held_out_loss() < 0.7 * before
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_cross_encoder_s_new_head_is_saved_resumed_and_merged(recipe, base, tmp_path):
+    def scores(model):
+        return model.predict(list(zip(TEXTS, reversed(TEXTS), strict=True)), convert_to_tensor=True)
+
+    def loss_fn(model, batch):
+        return model.model(**batch).loss
+
+    data = [batch | {"labels": torch.tensor([0.0, 1.0])} for batch in tiny.batches()]
+    model = loraga.init(CrossEncoder(base, num_labels=1), data, 4, loss_fn=loss_fn, recipe=recipe)
+    tiny.train_with(model, data, *loraga.create_optimizer(model, 4, lr=3e-3), loss_fn=loss_fn)
+    model.save_pretrained(run := str(tmp_path / "run"))
+    for loaded in (
+        CrossEncoder(run, num_labels=1),
+        loraga.resume(CrossEncoder(base, num_labels=1), run),
+        CrossEncoder(str(loraga.merge(base, run, tmp_path / "merged"))),
+    ):
+        oracle.assert_close(scores(loaded), scores(model))
