@@ -116,7 +116,7 @@ class LoraGACallback(TrainerCallback):
                 group=self._group,
                 **asdict(self._settings),
             )
-        trainer.optimizer.zero_grad()  # a loss may have parameters of its own, outside the model
+        trainer.optimizer.zero_grad()  # the init cannot see a loss's own parameters through FSDP
 
     def _continue(self, subject: Subject, step: int) -> None:
         if not install.is_attached(subject) or (
@@ -205,8 +205,20 @@ def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:
     is_counted = trainer.compute_loss_func is not None or trainer.model_accepts_loss_kwargs
     if is_counted and "labels" in batch and (tokens := supervised_tokens(model, batch)) is not None:
         count = torch.tensor(tokens, device=batch["labels"].device)
-    with trainer.compute_loss_context_manager():
-        return trainer.compute_loss(model, batch, num_items_in_batch=count)
+    try:
+        with trainer.compute_loss_context_manager():
+            return trainer.compute_loss(model, batch, num_items_in_batch=count)
+    except (KeyError, TypeError, ValueError) as error:
+        if not _has_its_loss_in_its_step(type(trainer)):
+            raise
+        raise LoraGAError(
+            f"{type(trainer).__name__} has a training_step of its own, and Trainer's compute_loss fails on "
+            f"its batches: {error}. Give the callback a loss_fn, or use loraga.init or loraga.prepare first."
+        ) from error
+
+
+def _has_its_loss_in_its_step(cls: Any) -> bool:
+    return cls.compute_loss is Trainer.compute_loss and cls.training_step is not Trainer.training_step
 
 
 @contextmanager

@@ -90,3 +90,15 @@ def test_a_floor_that_moves_with_the_rate_is_named(tmp_path):
     with pytest.warns(loraga.LoraGAWarning, match="ends at 0.0002 and not 1e-05"):
         trainer = trained(hf.Trainer, tmp_path, lr=1e-3, **floor)
     assert trainer.lr_scheduler.get_last_lr()[0] == pytest.approx(2e-4)
+
+
+def test_one_whose_loss_is_in_its_training_step_is_refused_by_name(tmp_path):
+    class Online(hf.Trainer):
+        def get_train_dataloader(self):
+            return [{"prompt": ["a"]}] * 4
+
+        def training_step(self, model, prompts, *more):
+            return super().training_step(model, tiny.batches(1)[0], *more)
+
+    with pytest.raises(loraga.LoraGAError, match="Online has a training_step of its own.*loss_fn"):
+        trained(Online, tmp_path)
