@@ -109,8 +109,10 @@ def export(
         key: None for key in ("lora_ga_config", "corda_config", "astra_config") if key in source.config
     }
     config = {**source.config, **sizes, **no_init, "init_lora_weights": True, "inference_mode": True}
+    if names := config.get("modules_to_save"):  # PEFT lists every head's name for a task, and vLLM objects
+        config["modules_to_save"] = [n for n in names if any(f"{n}." in key for key in source.others)] or None
     if source.weights.name == WEIGHTS_FILE:
-        _warn_of_vllm(source, rank)
+        _warn_of_vllm(source, config, rank)
     with new_folder(out) as folder:
         copy_from_run(source.run_folder, folder)
         if source.weights.name == WEIGHTS_FILE:
@@ -205,8 +207,7 @@ def _resize(update: _Update, rank: int) -> tuple[float, float]:
     return float(energy[:, :rank].sum()), float(energy.sum())
 
 
-def _warn_of_vllm(source: Checkpoint, rank: int) -> None:
-    config = source.config
+def _warn_of_vllm(source: Checkpoint, config: dict[str, Any], rank: int) -> None:
     rejected = [field for field in ("use_dora", "lora_bias", "trainable_token_indices") if config.get(field)]
     rejected += ["modules_to_save"] * bool(set(config.get("modules_to_save") or []) - VLLM_HEADS)
     whole = {

@@ -5,6 +5,7 @@ import torch
 from peft import LoraGAConfig, get_peft_model
 from peft.tuners.lora.loraga import preprocess_loraga
 from safetensors.torch import load_file
+from transformers import LlamaForSequenceClassification
 
 import loraga
 from tests import oracle, tiny
@@ -138,3 +139,18 @@ def test_a_numbered_folder_comes_along_only_from_a_sentence_transformers_run(tmp
     (tmp_path / "run/1_eval").mkdir()
     (tmp_path / "run/1_eval/rows.jsonl").touch()
     assert not (loraga.export(tmp_path / "run", tmp_path / "served").path / "1_eval").exists()
+
+
+@pytest.mark.filterwarnings("error:vLLM")
+def test_names_of_heads_that_the_model_lacks_are_dropped_for_vllm(tmp_path):
+    def classifier():
+        return tiny.built(LlamaForSequenceClassification, tiny.llama(pad_token_id=0).config)
+
+    data = [batch | {"labels": torch.tensor([0, 1])} for batch in tiny.batches()]
+    config = tiny.lora(task_type="SEQ_CLS", modules_to_save=["pre_classifier"])
+    (model := tiny.train(tiny.initialised(classifier(), data, config), data)).save_pretrained(
+        tmp_path / "run"
+    )
+    served = loraga.export(tmp_path / "run", tmp_path / "out").path
+    assert json.loads((served / "adapter_config.json").read_text())["modules_to_save"] == ["score"]
+    oracle.assert_close(*(tiny.logits(m, data[0]) for m in (oracle.stock_load(classifier(), served), model)))

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import loraga
+from benchmarks.convergence.tasks.pictures import hold_norms
 from tests import oracle, tiny
 
 pytestmark = [pytest.mark.vision, pytest.mark.filterwarnings("error:.*may start random")]
@@ -24,17 +25,10 @@ def loss_fn(model, _):
     )
 
 
-def held(model):
-    for module in model.train().modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            vars(module.eval())["train"] = lambda mode=True: None
-    return model
-
-
 def trained(base, folder, head, **options):
     """Returns the scores. The head has a rate of its own, and its step is whitened."""
     start = scores(base.eval())
-    model = loraga.init(held(base), [0, 1], 2, loss_fn=loss_fn, recipe="whitened", **options)
+    model = loraga.init(hold_norms(base).train(), [0, 1], 2, loss_fn=loss_fn, recipe="whitened", **options)
     tiny.train_with(model, [0, 1], *loraga.create_optimizer(model, 2), loss_fn=loss_fn).save_pretrained(
         folder
     )

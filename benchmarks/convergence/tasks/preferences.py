@@ -82,7 +82,8 @@ class Dpo(Preferences):
 
 def _log_likelihoods(model: Any, batch: Batch) -> Tensor:
     inputs = {name: batch[name][:, :-1] for name in batch.keys() & INPUTS}
-    hidden, answers = model.get_decoder()(**inputs, use_cache=False).last_hidden_state, batch["answers"][:, 1:]
+    hidden = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
+    answers = batch["answers"][:, 1:]
     counted = answers != IGNORED_LABEL
     losses = cross_entropy(model.get_output_embeddings()(hidden[counted]), answers[counted], reduction="none")
     return -losses.new_zeros(len(answers)).index_add(0, counted.nonzero()[:, 0], losses)

@@ -81,7 +81,10 @@ class Dictation(Task):
         )
         texts = self._processor.tokenizer(["".join(f" {word}" for _, word in row) for row in rows])
         labels = [torch.tensor(ids[1:]) for ids in texts["input_ids"]]  # the model adds the first itself
-        return {"input_features": heard["input_features"], "labels": pad_sequence(labels, True, IGNORED_LABEL)}
+        return {
+            "input_features": heard["input_features"],
+            "labels": pad_sequence(labels, True, IGNORED_LABEL),
+        }
 
     def _pretrained(self, **options: Any) -> Any:
         model, frames = super()._pretrained(**options), self.setting.longest
