@@ -15,7 +15,7 @@ import loraga
 from benchmarks.convergence.study import Run
 from benchmarks.workloads import Batch
 from loraga.model.subject import open_subject
-from loraga.optim import rate
+from loraga.optim import timing
 from loraga.statistics.batches import LossFn
 
 Batches = Iterator[Batch]
@@ -32,7 +32,7 @@ class Training:
 
 def _scheduled(model: Any, optimizer: Any, run: Run) -> Training:
     """Trainer's linear schedule, with the same warm-up as ours. With `late_decay`, the whitened recipe's."""
-    share = rate.whitened_schedule if run.options.get("late_decay") else rate.schedule
+    share = timing.whitened_schedule if run.options.get("late_decay") else timing.schedule
     return Training(model, optimizer, LambdaLR(optimizer, partial(share, steps=run.setting.steps)))
 
 
@@ -61,7 +61,7 @@ def lora_fast_head(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> T
     groups[1]["lr"] = run.options["ratio"] * run.lr
     training = _with_adamw(model, run, groups)
     if run.options.get("head_first"):
-        shares = [partial(rate.schedule, steps=run.setting.steps, behind_a_head=b) for b in (True, False)]
+        shares = [partial(timing.schedule, steps=run.setting.steps, behind_a_head=b) for b in (True, False)]
         training.schedule = LambdaLR(training.optimizer, shares)
     return training
 
@@ -107,7 +107,7 @@ def muon(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
 
 
 def _initialised(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    options = {name: value for name, value in run.options.items() if name != "rate_times"}
+    options = {name: value for name, value in run.options.items() if name not in ("rate_times", "one_rate")}
     config = LoraConfig(**run.lora)
     return loraga.init(
         model, batches, lora_config=config, loss_fn=loss_fn, seed=run.seed, progress=False, **options
@@ -125,6 +125,8 @@ def _with_our_optimizer(model: Any, run: Run) -> Training:
         for group, peak in zip(optimizer.param_groups[1:], peaks[1:], strict=True):
             group["lr"] *= peak / peaks[0]
         schedule.base_lrs = peaks
+    if run.options.get("one_rate"):  # A steps at B's rate
+        optimizer.param_groups[0]["pace"] = 1.0
     return Training(model, optimizer, schedule, clips=isinstance(optimizer, torch.optim.AdamW))
 
 

@@ -45,9 +45,9 @@ class Runner:
         scored = {"tune": task.tune, "test": task.test} if run.seed == 0 else {"test": task.test}
         with torch.no_grad():
             scores = {name: task.score(model.eval(), task.batches(rows)) for name, rows in scored.items()}
-        return {"rate": float(f"{rate:.3g}"), "seconds": seconds} | {
-            n: _rounded(s) for n, s in scores.items()
-        }
+        pace = round(training.optimizer.param_groups[0].get("pace", 1), 2)
+        found = {"rate": float(f"{rate:.3g}"), "pace": pace, "seconds": seconds}
+        return found | {name: _rounded(score) for name, score in scores.items()}
 
     def steps(self, run: Run) -> list[list[Batch]]:
         """Each step's micro-batches. No row comes twice."""

@@ -8,3 +8,4 @@ arms:
   lora: {method: lora, lr: 1.0e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.0e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  one-rate: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}

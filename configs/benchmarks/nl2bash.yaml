@@ -7,9 +7,10 @@ lora: {r: 32, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 arms:
   lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.0e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
-  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
+  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
   lora-ga: {method: loraga, options: {iters: 8}}
   lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 8, rate_times: 0.5}}

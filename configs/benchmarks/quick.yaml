@@ -13,6 +13,7 @@ arms:
   eva: {method: eva, lr: 3.2e-3}
   muon: {method: muon, lr: 1.5e-2, betas: [[0.8, 0]]}
   whitened: {method: loraga, options: &ours {recipe: whitened, iters: 8}}
+  alpha-is-rank: {method: loraga, options: *ours, lora: {lora_alpha: 8, use_rslora: false}}
   # What each part is worth, each at its best rate.
   init-alone: {method: init-alone, options: *ours, lr: 3.2e-3, betas: [[0.6, 0.95]]}
   step-alone: {method: step-alone, options: *ours, lr: 6.8e-3}

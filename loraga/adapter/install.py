@@ -86,7 +86,7 @@ def is_initialised(subject: Subject) -> bool:
 def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
     """`undo` collects what puts the values back. The caller's snapshot puts back the structure."""
     if subject.host.needs_unit_scaling:
-        _fold_scaling(subject, plan)
+        _warn_of_unit_scaling(subject, plan)
     attach(subject, plan.record, undo)
     subject.config.whitening, subject.config.pending = plan.whitening, False
     for target in subject.targets:
@@ -98,10 +98,7 @@ def install(subject: Subject, plan: Plan, undo: ExitStack) -> None:
             offset.move_into_weights(target, undo)
 
 
-def _fold_scaling(subject: Subject, plan: Plan) -> None:
-    for target in subject.targets:  # Adam's steps then move the weight as far as they would have
-        for factor in plan.starts[target.name].factors.values():
-            factor *= target.scaling
+def _warn_of_unit_scaling(subject: Subject, plan: Plan) -> None:
     # A split adapter has another rank too, so it cannot be loaded under the first config unnoticed.
     if not (plan.record.split or subject.has_default_config) and any(t.scaling != 1 for t in subject.targets):
         warn(

@@ -38,6 +38,7 @@ class Terrain:
     labels: float = 0  # in a batch; 0 if they were not counted
     head_steepness: float = 0  # see `planning.head.HeadMeasures`
     feature_steepness: float = 0  # see `planning.factors.feature_steepness`
+    start_size: float = 1  # see `planning.scaling`
 
 
 @dataclass

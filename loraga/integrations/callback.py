@@ -160,6 +160,7 @@ class LoraGACallback(TrainerCallback):
             trainer_optimizer.adopt_betas(trainer)
         if at_start:
             self._set_rate(trainer, subject, rate_is_chosen)
+            trainer_optimizer.adopt_pace(trainer, subject)
         elif isinstance(self._lr, Real):
             trainer_optimizer.warn_if_the_checkpoint_overrides(trainer, float(self._lr))
 

@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.errors import LoraGAError, warn
 from loraga.model.subject import Subject, open_subject
-from loraga.optim import rate, rise
+from loraga.optim import rate, rise, timing
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
 from loraga.optim.create import coordinates
 from loraga.optim.groups import Groups, trained_parameters
@@ -160,6 +160,13 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     _warn_if_the_floor_moves(trainer, peak)
 
 
+def adopt_pace(trainer: Any, subject: Subject) -> None:
+    """Once the rate is set. An optimizer from `create_optimizer` has its own."""
+    if isinstance(optimizer := unwrapped(trainer.optimizer), _AdamForTrainer):
+        factors = optimizer.param_groups[0]
+        _groups(trainer, subject).set_pace(factors.get("initial_lr", factors["lr"]))
+
+
 def _warn_if_the_floor_moves(trainer: Any, peak: float) -> None:
     """Trainer has already turned it into a share of `learning_rate`."""
     options, configured = trainer.args.lr_scheduler_kwargs or {}, trainer.args.learning_rate
@@ -191,7 +198,7 @@ def adopt_betas(trainer: Any) -> None:
     if is_default(args, "adam_beta1", "adam_beta2"):
         for group in unwrapped(trainer.optimizer).param_groups:
             if tuple(group.get("betas", ())) == (args.adam_beta1, args.adam_beta2):
-                group["betas"] = rate.chosen_betas(trainer.state.max_steps)
+                group["betas"] = timing.chosen_betas(trainer.state.max_steps)
 
 
 def _scheduler(trainer: Any) -> Any:

@@ -25,9 +25,11 @@ from loraga.model.snapshot import full_precision
 from loraga.optim import rise
 
 # A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
-# A head's weight has those of an A, and a "gain" that multiplies its updates.
+# An A that starts away from zero "is_paced": its updates are multiplied by its group's "pace".
+# A head's weight has the entries of an A, and a "gain" that multiplies its updates.
 Coordinates = dict[str, Any]
 LAST_EXPONENT = 5.5  # of the updates' P, at the run's last step. At the first it is 1
+_SHARED_BY_A_STACK = "step", "side", "experts", "groups", "gain", "is_paced"
 HIDDEN_FACTORS = (
     "The engine hides A and B from the optimizer, as DeepSpeed does, so only the whitened init applies, and "
     "the steps are not whitened. For the whole recipe use DDP or FSDP2."
@@ -58,7 +60,7 @@ class WhitenedAdam(torch.optim.Optimizer):
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         rise.allow(settings, most=1)  # a sharded loader restores only the keys that are there
-        super().__init__(params, settings | {"max_grad_norm": max_grad_norm, "steps": steps})
+        super().__init__(params, settings | {"max_grad_norm": max_grad_norm, "steps": steps, "pace": 1.0})
         self._coordinates = coordinates
 
     @torch.no_grad()
@@ -82,6 +84,8 @@ class WhitenedAdam(torch.optim.Optimizer):
                 if group["weight_decay"]:
                     torch._foreach_mul_(values, 1 - group["lr"] * group["weight_decay"])
                 size = float(group["lr"]) * first.get("gain", 1)
+                if first.get("is_paced"):  # a rise is for the other factor, until that catches up
+                    size *= max(1, group.get("pace", 1) / group.get("rise", 1))
                 torch._foreach_add_(values, list(map(local, updates)), alpha=-size)
         return loss
 
@@ -124,7 +128,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         stacks = defaultdict(list)
         for parameter in parameters:
             if parameter.grad is not None:
-                numbers = map(self.state[parameter].get, ("step", "side", "experts", "groups", "gain"))
+                numbers = map(self.state[parameter].get, _SHARED_BY_A_STACK)
                 place = getattr(parameter, "device_mesh", None), getattr(parameter, "placements", None)
                 key = parameter.shape, parameter.dtype, parameter.device, *place, *numbers
                 stacks[key].append(parameter)

@@ -15,7 +15,7 @@ from loraga.maths.halves import SIDES, Side
 from loraga.maths.whitening import Whitener
 from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
-from loraga.optim import rate, rise, stall
+from loraga.optim import rate, rise, stall, timing
 from loraga.optim.adam import Coordinates, WhitenedAdam
 from loraga.optim.groups import Groups, trained_parameters, whitened_head
 
@@ -59,7 +59,7 @@ def create_optimizer(
     by_kind = [{"params": members} for members in trained if members]
     options: Any = {
         "lr": peak,
-        "betas": tuple(betas or rate.chosen_betas(steps)),
+        "betas": tuple(betas or timing.chosen_betas(steps)),
         "weight_decay": weight_decay,
     }
     optimizer: torch.optim.Optimizer
@@ -75,6 +75,7 @@ def create_optimizer(
         for group, its_own in zip(optimizer.param_groups, groups.peaks(peak), strict=True):
             group["lr"] = its_own
         groups.allow_rise(peak)
+    groups.set_pace(peak)
     schedule = rise.follow(LambdaLR(optimizer, groups.schedules()))
     stall.watch(schedule, steps)
     return optimizer, schedule
@@ -92,6 +93,7 @@ def coordinates(subject: Subject) -> dict[Tensor, Coordinates]:
     whitening = subject.config.whitening
     found: dict[Tensor, Coordinates] = {
         target.parameter(side): _coordinates(whitening, target, side)
+        | {"is_paced": side == "A" != target.zero_side}
         for target in subject.targets
         for side in SIDES
     }

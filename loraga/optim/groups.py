@@ -9,7 +9,7 @@ from torch import Tensor
 from loraga.maths.halves import SIDES
 from loraga.model.heads import HeadLayer, find_head
 from loraga.model.subject import Subject
-from loraga.optim import rate, rise
+from loraga.optim import rate, rise, timing
 from loraga.optim.adam import WhitenedAdam
 from loraga.recipes import RECIPES
 
@@ -65,15 +65,20 @@ class Groups:
             if self._is_whitened and kind == "factors":
                 rise.allow(group, rate.most_rise(self._subject, peak))
 
+    def set_pace(self, peak: float) -> None:
+        for group, kind in zip(self._optimizer.param_groups, self._kinds, strict=True):
+            if self._is_whitened and kind == "factors":
+                group["pace"] = rate.pace_of_a(self._subject, peak, self._steps, self._batches_per_step)
+
     def schedules(self) -> list[Share]:
         falls_late = self._is_whitened and not rate.has_few_labels(self._terrain, self._batches_per_step)
-        share = partial(rate.whitened_schedule if falls_late else rate.schedule, steps=self._steps)
+        share = partial(timing.whitened_schedule if falls_late else timing.schedule, steps=self._steps)
         return [partial(share, behind_a_head=behind) for behind in self._behind_a_head]
 
     def held_back_for_a_head(self, shares: list[Share]) -> list[Share]:
         """The user's schedules, with the warm-up that a chosen rate needs."""
         return [
-            partial(rate.held_back_for_a_head, share, steps=self._steps) if behind else share
+            partial(timing.held_back_for_a_head, share, steps=self._steps) if behind else share
             for share, behind in zip(shares, self._behind_a_head, strict=True)
         ]
 

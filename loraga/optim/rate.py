@@ -1,7 +1,6 @@
-"""The choice of learning rate, betas and schedule. docs/tuning.md has the reasons and the evidence."""
+"""The choice of the peak rates. docs/tuning.md has the reasons and the evidence."""
 
 import math
-from collections.abc import Callable
 from statistics import fmean, median
 
 from torch import nn
@@ -12,9 +11,6 @@ from loraga.model import norms
 from loraga.model.heads import find_head, is_task_model, saved_with
 from loraga.model.subject import Subject
 
-WARMUP = 0.05
-# Behind a random head the factors' gradients say little, so they warm up for longer, while it learns.
-WARMUP_BEHIND_A_HEAD, MOST_STEPS_FOR_A_HEAD = 0.3, 40
 # Fitted on the tasks of docs/convergence.md but the one kept out, and set low: past the best is a cliff.
 WHITENED_STEP, LORA_GA_STEP, HEAD_STEP, FEATURE_STEP = 0.056, 0.02, 1.3, 0.07
 # Fitted on five convolutional networks whose BatchNorm trains. The second is a multiple of the usual ceiling.
@@ -37,35 +33,15 @@ FEW_TOKENS = 128
 LEAST_BEHIND_A_HEAD, LEAST_IN_A_SEGMENTER = 0.5, 1
 # Neighbouring pixels say the same, so their many labels do not average out a head's noise.
 SHARE_FOR_A_SEGMENTER_S_HEAD = 0.3
-# One step may change a row of A by this much. A usual row starts at a length of 0.45 or less.
+# One step may change a row of A by this much, where the row starts at its usual length of 0.45 or less.
 MOST_CHANGE_OF_A = 0.25
+# Noise lengthens A as the root of the steps. It may gather no more than this many of those would.
+STEPS_OF_A = 64
 MOST_RISE = 16
 # Without the whitened step, the same init bears less.
 SHARE_FOR_PLAIN_ADAM = 0.6
 # An embedding or a layer that trains whole has no small factor to soften its steps.
 MOST_FOR_OTHER_PARAMETERS = 3e-4
-
-
-def schedule(step: int, steps: int, behind_a_head: bool = False) -> float:
-    """The share of the peak rate. No step is wasted on a rate of zero."""
-    warmup = _warmup(steps, behind_a_head)
-    return max(0.0, min((step + 1) / (warmup + 1), (steps - step) / max(1, steps - warmup)))
-
-
-def whitened_schedule(step: int, steps: int, behind_a_head: bool = False) -> float:
-    """It falls later than a line does, since the whitened step slows the noisy directions by itself."""
-    share = schedule(step, steps, behind_a_head)
-    return share if step < _warmup(steps, behind_a_head) else math.sqrt(share)
-
-
-def held_back_for_a_head(share: Callable[[int], float], step: int, steps: int) -> float:
-    """Another schedule's share. The rate that is chosen behind a head is too high without its warm-up."""
-    return min(share(step), (step + 1) / (_warmup(steps, behind_a_head=True) + 1))
-
-
-def _warmup(steps: int, behind_a_head: bool) -> int:
-    for_head = min(WARMUP_BEHIND_A_HEAD * steps, MOST_STEPS_FOR_A_HEAD) if behind_a_head else 0
-    return math.ceil(max(WARMUP * steps, for_head))
 
 
 def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = None) -> bool:
@@ -79,20 +55,14 @@ def _is_sparsely_labelled(terrain: Terrain) -> bool:
     return 0 < TOKENS_PER_LABEL * terrain.labels < terrain.tokens
 
 
-def chosen_betas(steps: int) -> tuple[float, float]:
-    """A short run cannot wait for long averages."""
-    shortness = min(1, 2 * STEPS / steps)
-    return round(min(0.9, 1 - 0.4 * shortness**0.5), 2), round(min(0.99, 1 - 0.05 * shortness**0.5), 3)
-
-
 def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = None) -> float:
     """The rate at which a step disturbs the loss as much as changing the weights by a fixed share would."""
     record, targets = subject.config.record, subject.targets
-    terrain, rank = record.terrain, median(target.rank for target in targets)
+    terrain = record.terrain
     if terrain is None or record.report is None:
         if record.split and record.settings.get("scale") == "stable":  # a checkpoint of format 1
             scaling = median(target.scaling for target in targets)
-            rule = lora_ga_rule(scaling=scaling, rank=rank, gamma=record.settings["gamma"])
+            rule = lora_ga_rule(scaling=scaling, rank=_rank(subject), gamma=record.settings["gamma"])
             return rule * _for_length(steps, STEPS)
         raise LoraGAError("This run's statistics were not saved, so no rate can be chosen. Pass one as lr.")
     if not terrain.steepness:
@@ -100,20 +70,50 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
             "No rate can be chosen: no linear layer or convolution got a gradient, or their weights are all "
             "zero. Pass one as lr."
         )
-    rate = 1 / math.sqrt(len(targets)) / terrain.steepness
     if record.split:  # it errs low on a classifier as it is, so every token counts
-        rate *= _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
-        return LORA_GA_STEP * rate * min(1, _for_length(steps, LORA_GA_STEPS))
-    seen = _counted_tokens(terrain) * record.report.batches_used
-    rate *= WHITENED_STEP
+        share = _for_noise((terrain.tokens or NOISY_TOKENS) * (batches_per_step or terrain.ranks))
+        return LORA_GA_STEP * _unit_rate(subject) * share * min(1, _for_length(steps, LORA_GA_STEPS))
+    normed, ceiling = _under_batch_norm(subject, terrain), _ceiling(subject)
+    rate = (normed or _whitened_rate(subject, terrain)) * _for_run(terrain, steps, batches_per_step)
+    return min(rate, NORMED_CEILING * ceiling if normed else ceiling) * _for_evidence(subject)
+
+
+def pace_of_a(subject: Subject, peak: float, steps: int, batches_per_step: float | None) -> float:
+    """How many times higher A's rate is than B's `peak`.
+
+    B's follows the loss, and on a steep one it would leave A nearly as it starts. A's follows its own length.
+    Under a lower rate than the chosen one both slow down alike.
+    """
+    record = subject.config.record
+    if not (record.terrain and record.terrain.steepness and record.report) or _training_norms(subject):
+        return 1
+    share = min(1, _for_run(record.terrain, steps, batches_per_step), math.sqrt(STEPS_OF_A / steps))
+    of_a = _ceiling(subject) * share * _for_evidence(subject)
+    return max(1, of_a / max(peak, chosen_rate(subject, steps, batches_per_step)))
+
+
+def _unit_rate(subject: Subject) -> float:
+    """The layers' effects add up."""
+    return 1 / math.sqrt(len(subject.targets)) / subject.config.record.terrain.steepness
+
+
+def _whitened_rate(subject: Subject, terrain: Terrain) -> float:
+    rate = WHITENED_STEP * _unit_rate(subject)
     if terrain.feature_steepness:  # through a random head, the steepness says little of what a model bears
         least = LEAST_IN_A_SEGMENTER if _is_a_segmenter(subject, terrain) else LEAST_BEHIND_A_HEAD
         rate = max(FEATURE_STEP / terrain.feature_steepness, least * rate)
-    rate *= min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
-    ceiling = _ceiling(subject)
-    if normed := _under_batch_norm(subject, terrain):
-        rate, ceiling = normed, NORMED_CEILING * ceiling
-    return min(rate * _for_run(terrain, steps, batches_per_step), ceiling) * seen / (seen + FEW_TOKENS)
+    return rate * min(1, RANK / _rank(subject)) ** 0.25 * math.sqrt(min(1, WIDTH / _width(subject)))
+
+
+def _for_evidence(subject: Subject) -> float:
+    record = subject.config.record
+    seen = _counted_tokens(record.terrain) * record.report.batches_used
+    return seen / (seen + FEW_TOKENS)
+
+
+def _training_norms(subject: Subject) -> set[nn.Module]:
+    after_the_factors = saved_with(find_head(subject.base_model, subject.adapter), subject.base_model)
+    return norms.that_train(subject.runner) - after_the_factors
 
 
 def _is_a_segmenter(subject: Subject, terrain: Terrain) -> bool:
@@ -124,8 +124,7 @@ def _is_a_segmenter(subject: Subject, terrain: Terrain) -> bool:
 def _under_batch_norm(subject: Subject, terrain: Terrain) -> float | None:
     """Norms that train hide the weights' scale from the loss, and make its gradients look far steeper than
     they are. So a step is sized by the weights' rows alone. None where that was not measured."""
-    after_the_factors = saved_with(find_head(subject.base_model, subject.adapter), subject.base_model)
-    if not (training := norms.that_train(subject.runner) - after_the_factors):
+    if not (training := _training_norms(subject)):
         return None
     samples = subject.config.record.fingerprint
     rates = [
@@ -134,7 +133,7 @@ def _under_batch_norm(subject: Subject, terrain: Terrain) -> float | None:
         if isinstance(t.base, nn.Conv2d) and t.name in samples and t.scaling
     ]
     if terrain.feature_steepness and min(len(training), len(rates)) > len(subject.targets) / 2:
-        return NORMED_STEP * median(rates)
+        return NORMED_STEP * median(rates) / terrain.start_size
     warn(
         "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, or "
         "put the norms alone in eval mode before the init, and keep them so."
@@ -178,7 +177,11 @@ def _for_length(steps: int, usual: int) -> float:
 
 
 def _ceiling(subject: Subject) -> float:
-    return MOST_CHANGE_OF_A / math.sqrt(_width(subject))
+    return MOST_CHANGE_OF_A * subject.config.record.terrain.start_size / math.sqrt(_width(subject))
+
+
+def _rank(subject: Subject) -> float:
+    return median(target.rank for target in subject.targets)
 
 
 def _width(subject: Subject) -> float:

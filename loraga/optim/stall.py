@@ -9,7 +9,7 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.errors import warn
-from loraga.optim.rate import WARMUP
+from loraga.optim.timing import WARMUP
 
 # By then another schedule's linear warm-up is above our first rate, even if it lasts the whole run.
 # A run that resumes at that rate in its decay has fewer steps left.

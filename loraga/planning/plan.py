@@ -23,6 +23,7 @@ from loraga.model.topology import Topology
 from loraga.planning import memory, preflight
 from loraga.planning.factors import FactorsByBlock, all_factors, feature_steepness, steepness
 from loraga.planning.head import whiten_head
+from loraga.planning.scaling import fit_to_scaling
 from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, gradient_rank
 from loraga.reporting import LayerReport, Report
@@ -59,6 +60,7 @@ def make_plan(
         )
         with full_precision(target.device for target in subject.targets):
             factors = all_factors(subject.targets, sums, settings, team)
+            start_size = fit_to_scaling(factors, subject, RECIPES[settings.recipe])
             whitening = Whitening()
             head = whiten_head(sums.head, whitening, team)
 
@@ -81,6 +83,7 @@ def make_plan(
         labels=tally.labels / tally.used,
         head_steepness=head.steepness,
         feature_steepness=feature_steepness(factors, head.sensitivity),
+        start_size=start_size,
     )
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)

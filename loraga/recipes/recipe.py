@@ -80,6 +80,8 @@ class Recipe(ABC):
     has_offset: ClassVar[bool]
     needs_singular_vectors: ClassVar[bool]  # each one of them; otherwise a cheaper estimate will do
     whitens_head: ClassVar[bool] = False
+    # The rsLoRA alpha that its start's size suits. It is resized for any other; with None, it is left alone.
+    fitted_alpha: ClassVar[float | None] = None
 
     @abstractmethod
     def needs(self, settings: Settings) -> set[Need]: ...

@@ -40,6 +40,7 @@ class Whitened(Recipe):
     has_offset = False
     needs_singular_vectors = False
     whitens_head = True
+    fitted_alpha = 16
 
     def needs(self, settings: Settings) -> set[Need]:
         return {Need.GRADIENT, Need.INPUTS, Need.OUTPUTS}

@@ -5,11 +5,12 @@ import pytest
 import torch
 from diffusers.loaders import StableDiffusionLoraLoaderMixin
 from diffusers.utils import convert_state_dict_to_diffusers
-from peft import get_peft_model_state_dict
+from peft import get_peft_model, get_peft_model_state_dict
 from safetensors.torch import load_file
 
 import loraga
 from tests import oracle, tiny
+from tests.recipes.test_whitened import unclipped
 
 WEIGHTS = "pytorch_lora_weights.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -169,3 +170,15 @@ def test_fine_tuning_a_model_that_was_trained_from_scratch(options):
     loraga.init(model.requires_grad_(False), new, 4, lora_config=config, loss_fn=loss_fn, recipe="whitened")
     tiny.train_with(model, new, *loraga.create_optimizer(model, 40, **options), loss_fn=loss_fn)
     assert loss_fn(model, held_out) < 0.6 * before
+
+
+@pytest.mark.parametrize("way", ["init", "prepare"])
+def test_folding_the_scaling_does_not_change_a_whitened_run(way):
+    lora, model = {"target_modules": ATTENTION, "alpha_pattern": {"to_v": 24}}, unet()
+    options = {"lora_config": tiny.lora(**lora), "loss_fn": denoising_loss, "recipe": "whitened"}
+    folded = getattr(loraga, way)(model, data(), 3, **options)
+    folded = get_peft_model(model, folded) if way == "prepare" else folded
+    wrapped = loraga.init(get_peft_model(unet(), options.pop("lora_config")), data(), 3, **options)
+    changes = [output(unclipped(each, data(), denoising_loss)) - output(unet()) for each in (folded, wrapped)]
+    assert changes[0].abs().max() > 0.01
+    oracle.assert_close(*changes, 1e-3)

@@ -52,9 +52,10 @@ def test_it_is_torch_s_nadam_evened_on_the_reparametrised_factors(loss_scale, ba
             parametrize.register_parametrization(factor, "weight", view)
             views[factor] = view
     changes = [factor.parametrizations.weight.original for factor in views]
-    stock = torch.optim.NAdam(changes, 3e-3, (0.6, 0.95), momentum_decay=1e6)  # a constant momentum
+    groups = [{"params": changes[::2], "lr": 6e-3}, {"params": changes[1::2], "lr": 3e-3}]
+    stock = torch.optim.NAdam(groups, betas=(0.6, 0.95), momentum_decay=1e6)  # a constant momentum
     ours, _ = loraga.create_optimizer(model, 3, lr=3e-3, betas=(0.6, 0.95))
-    ours.param_groups[0]["lr"] = 3e-3
+    ours.param_groups[0] |= {"lr": 3e-3, "pace": 2}
     for batch, exponent in zip(batches, [1, 3.25, 5.5, 5.5], strict=True):  # one step more than planned
         for each in (model, twin):
             (loss_scale * each(**batch).loss).backward()
@@ -116,7 +117,8 @@ def rate(steps=32, lora=None, base=None, batches_per_step=None, **options):
 )
 def test_the_rate_follows_the_scaling_the_batch_and_the_steps(recipe, shares):
     usual = rate(recipe=recipe)
-    assert rate(lora={"lora_alpha": 256}, recipe=recipe) == pytest.approx(usual / 4)
+    in_the_start = 2 if recipe == "whitened" else 1  # its A is shorter by this much
+    assert rate(lora={"lora_alpha": 256}, recipe=recipe) == pytest.approx(usual / 4 * in_the_start)
     for steps, share in shares.items():
         assert rate(steps=steps, recipe=recipe) == pytest.approx(usual * share)
     assert usual < rate(batches_per_step=4, recipe=recipe) < 2 * usual

@@ -15,14 +15,20 @@ from tests.integrations.test_whitened_callback import make_trainer
 from tests.recipes.test_whitened import WHITENED
 from tests.trainers import ROWS
 
-
-def started(**lora):
-    return tiny.initialised(config=tiny.lora(**{"lora_alpha": 64} | lora), **WHITENED)
+CEILING = 0.25 / math.sqrt(64) * math.sqrt(16 / 64)  # for that width, and that alpha
 
 
-def rises(gradients, steps=40, alpha=64, **options):
+def started(weights_times=1, **lora):
+    """The chosen rate is higher for larger weights."""
+    base = tiny.llama()
+    for name, weight in base.named_parameters():
+        weight.data *= weights_times if "v_proj" in name or "o_proj" in name else 1
+    return tiny.initialised(base, config=tiny.lora(**{"lora_alpha": 64} | lora), **WHITENED)
+
+
+def rises(gradients, steps=40, weights_times=1, **options):
     """Each step's rate over that of a fixed peak, for the factors and for a whole weight."""
-    model = started(lora_alpha=alpha)
+    model = started(weights_times)
     model.get_decoder().norm.requires_grad_()
     optimizer, schedule = loraga.create_optimizer(model, steps, **options)
     fixed = loraga.create_optimizer(model, steps, lr=1)
@@ -62,13 +68,13 @@ def test_the_agreement_is_about_the_share_of_a_gradient_that_repeats(signal):
 def test_steady_gradients_raise_the_factors_rate_to_its_limit():
     (factors, head), peak = rises(steady)
     assert factors[:2].tolist() == [1, 1] and head.tolist() == pytest.approx([1] * 40)
-    assert 16 * peak < 0.25 / math.sqrt(64)
+    assert 16 * peak < CEILING
     assert factors[4:].tolist() == pytest.approx([16] * 36)
 
 
 def test_it_never_rises_so_far_that_a_step_would_replace_a():
-    (factors, _), peak = rises(steady, alpha=0.25)
-    assert peak < peak * float(factors.max()) == pytest.approx(0.25 / math.sqrt(64))
+    (factors, _), peak = rises(steady, weights_times=30, batches_per_step=64)
+    assert peak < peak * float(factors.max()) == pytest.approx(CEILING)
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ def stepped_spectrum():
 def test_a_and_the_whiteners_follow_the_formulas(estimator, tmp_path):
     base, data = stepped_spectrum()
     gradient, c, h = dense_statistics(base, "layer", data)
-    model = tiny.initialised(base, data, tiny.lora(target_modules=["layer"]), estimator=estimator, **WHITENED)
+    config = tiny.lora(target_modules=["layer"], lora_alpha=16)
+    model = tiny.initialised(base, data, config, estimator=estimator, **WHITENED)
     model.save_pretrained(tmp_path)
     oracle.assert_close(saved_whitener(tmp_path, "layer", "A"), dense_whitener(c, 0.3), 0.01)
     oracle.assert_close(saved_whitener(tmp_path, "layer", "B"), dense_whitener(h, 0.3), 0.01)
@@ -245,3 +246,23 @@ def test_a_layer_that_sees_only_a_few_distinct_inputs_is_not_frozen():
     before = loss_fn(model, 0)
     tiny.train_with(model, [0] * 20, *loraga.create_optimizer(model, 20, lr=0.02), loss_fn=loss_fn)
     assert loss_fn(model, 0) < 0.5 * before
+
+
+def unclipped(model, batches, loss_fn=tiny.default_loss):
+    """A run without clipping and eps, the only parts of a step that the size of the factors changes."""
+    optimizer, schedule = loraga.create_optimizer(model, len(batches))
+    optimizer.param_groups[0].update(max_grad_norm=None, eps=1e-14)
+    return tiny.train_with(model, batches, optimizer, schedule, loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("alpha", [1, 4, 500])
+def test_the_run_is_the_same_whatever_alpha(alpha, batches):
+    def change(alpha, **more):
+        targets = {"target_modules": ["embed_tokens", "q_proj", "v_proj", "down_proj"]}
+        config = tiny.lora(lora_alpha=alpha, alpha_pattern={"v_proj": 3 * alpha}, **targets, **more)
+        model = unclipped(tiny.initialised(config=config, **WHITENED), batches)
+        return tiny.logits(model) - tiny.logits(tiny.llama())
+
+    usual, other = change(16), change(alpha, use_rslora=False)
+    assert usual.abs().max() > 0.01
+    oracle.assert_close(other, usual, 1e-3)

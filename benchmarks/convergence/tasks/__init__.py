@@ -15,7 +15,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
-from benchmarks.convergence.tasks.preferences import Dpo, Reward
+from benchmarks.convergence.tasks.preferences import Dpo
 from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
 from benchmarks.convergence.tasks.speech import Dictation, SpokenDigits
@@ -43,6 +43,5 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "speech-head": SpokenDigits,
     "dictation": Dictation,
     "dpo": Dpo,
-    "reward": Reward,
     "denoising": Denoising,
 }

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, logsigmoid
-from transformers import AutoModelForSequenceClassification
 
+from benchmarks.convergence.study import Setting
 from benchmarks.convergence.tasks.generation import Nl2Bash
 from benchmarks.workloads import Batch
 from loraga.data.encoding import Tokens
@@ -20,18 +20,29 @@ BETA = 0.1  # TRL's default
 INPUTS = {"input_ids", "inputs_embeds", "attention_mask"}
 
 
-class Preferences(Nl2Bash):
+class Dpo(Nl2Bash):
     """As in TRL, a batch has the chosen answers and then the rejected ones, and no entry called `labels`."""
+
+    def __init__(self, setting: Setting, data: Path, device: str = "cpu") -> None:
+        super().__init__(setting, data, device)
+        self._reference = self.model().eval()
+        self._known: dict[str, Tensor] = {}  # every run of a seed has the same batches
 
     def batches(self, rows: list[Any]) -> list[Batch]:
         by_length, size = sorted(rows, key=_length), self.setting.micro_batch
-        parts = (by_length[start : start + size] for start in range(0, len(rows), size))
-        return [self._batch(part) for part in parts]
+        return [self._batch(by_length[start : start + size]) for start in range(0, len(rows), size)]
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        chosen, rejected = (_log_likelihoods(model, batch) - batch["reference"]).chunk(2)
+        return -logsigmoid(BETA * (chosen - rejected)).mean()
 
     def _batch(self, pairs: list[tuple[Tokens, Tokens]]) -> Batch:
-        batch = self._ready(self.encoder.collate(self._sequences(pairs)))
-        answers = batch.pop("labels")
-        return batch | {"answers": answers, "matches": torch.arange(len(pairs))}
+        batch, key = self._ready(self.encoder.collate(self._sequences(pairs))), repr(pairs)
+        batch["answers"] = batch.pop("labels")
+        if key not in self._known:
+            with torch.no_grad():
+                self._known[key] = _log_likelihoods(self._reference, batch)
+        return batch | {"reference": self._known[key], "matches": torch.arange(len(pairs))}
 
     def _sequences(self, rows: list[Any]) -> list[Tokens]:
         return [pair[side] for side in (0, 1) for pair in rows]
@@ -55,31 +66,6 @@ def _with_rivals(pairs: list[tuple[str, str]]) -> Iterator[tuple[str, str, str]]
             yield text, command, rival
 
 
-def _ranking_loss(rewards: Tensor) -> Tensor:
-    chosen, rejected = rewards.chunk(2)
-    return -logsigmoid(chosen - rejected).mean()
-
-
-class Dpo(Preferences):
-    def __init__(self, setting: Any, data: Path, device: str = "cpu") -> None:
-        super().__init__(setting, data, device)
-        self._reference = self.model().eval()
-        self._known: dict[str, Tensor] = {}  # every run of a seed has the same batches
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return _ranking_loss(BETA * (_log_likelihoods(model, batch) - batch["reference"]))
-
-    def _batch(self, pairs: list[tuple[Tokens, Tokens]]) -> Batch:
-        batch, key = super()._batch(pairs), repr(pairs)
-        if key not in self._known:
-            with torch.no_grad():
-                self._known[key] = _log_likelihoods(self._reference, batch)
-        return batch | {"reference": self._known[key]}
-
-    def _pretrained(self, **options: Any) -> Any:
-        return _without_dropout(super()._pretrained(**options))
-
-
 def _log_likelihoods(model: Any, batch: Batch) -> Tensor:
     inputs = {name: batch[name][:, :-1] for name in batch.keys() & INPUTS}
     hidden = model.get_decoder()(**inputs, use_cache=False).last_hidden_state
@@ -87,26 +73,3 @@ def _log_likelihoods(model: Any, batch: Batch) -> Tensor:
     counted = answers != IGNORED_LABEL
     losses = cross_entropy(model.get_output_embeddings()(hidden[counted]), answers[counted], reduction="none")
     return -losses.new_zeros(len(answers)).index_add(0, counted.nonzero()[:, 0], losses)
-
-
-class Reward(Preferences):
-    """A new head gives each answer a score."""
-
-    model_class = AutoModelForSequenceClassification
-
-    def loss(self, model: Any, batch: Batch) -> Tensor:
-        return _ranking_loss(model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, 0])
-
-    def _row(self, text: str, command: str) -> Tokens:
-        return {"input_ids": self.encoder.tokenizer(text, command)["input_ids"], "labels": [0]}
-
-    def _pretrained(self, **options: Any) -> Any:
-        return _without_dropout(super()._pretrained(num_labels=1, **options))
-
-
-def _without_dropout(model: Any) -> Any:
-    """As in TRL's trainers of both kinds."""
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.p = 0
-    return model
