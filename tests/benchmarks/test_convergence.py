@@ -240,3 +240,26 @@ def test_the_retrieval_loss_is_sentence_transformers(tmp_path):
     first, second = (stock.encode(each[1:], convert_to_tensor=True) for each in (texts, commands))
     expected = MultipleNegativesRankingLoss(stock).compute_loss_from_embeddings([first, second], None)
     assert task.loss(task.model(), batch).item() == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_the_dpo_loss_compares_a_description_s_command_with_another_of_its_utility(tmp_path):
+    (tmp_path / "nl2bash").mkdir()
+    commands = [f"{utility} {number}" for utility in ("ls", "cp") for number in range(6)]
+    for name, lines in ("all.nl", [f"do {each}" for each in commands]), ("all.cm", commands):
+        (tmp_path / "nl2bash" / name).write_text("\n".join(lines))
+    for part in (tiny.llama(vocab_size=260), tokenizer := tiny.tokenizer()):
+        part.save_pretrained(tmp_path)
+    task = TASKS["dpo"](setting_of(tmp_path, tune_rows=0, micro_batch=99), tmp_path)
+    policy, reference = tiny.llama(seed=1, vocab_size=260), task.model()
+
+    def reward(row):
+        batch = {name: torch.tensor([values]) for name, values in row.items()}
+        return (reference(**batch).loss - policy(**batch).loss) * (batch["labels"] != -100).sum()
+
+    for chosen, rejected in ([tokenizer.decode(row["input_ids"]) for row in pair] for pair in task.train):
+        assert chosen[3:7] == chosen[8:12] != rejected[8:12] and chosen[:10] == rejected[:10]
+    expected = [
+        torch.log1p(torch.exp(0.1 * (reward(worse) - reward(better)))) for better, worse in task.train
+    ]
+    (batch,) = task.batches(task.train)
+    assert task.loss(policy, batch).item() == pytest.approx(torch.stack(expected).mean().item(), rel=1e-4)

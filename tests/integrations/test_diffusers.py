@@ -173,12 +173,14 @@ def test_fine_tuning_a_model_that_was_trained_from_scratch(options):
 
 
 @pytest.mark.parametrize("way", ["init", "prepare"])
-def test_folding_the_scaling_does_not_change_a_whitened_run(way):
-    lora, model = {"target_modules": ATTENTION, "alpha_pattern": {"to_v": 24}}, unet()
-    options = {"lora_config": tiny.lora(**lora), "loss_fn": denoising_loss, "recipe": "whitened"}
-    folded = getattr(loraga, way)(model, data(), 3, **options)
-    folded = get_peft_model(model, folded) if way == "prepare" else folded
-    wrapped = loraga.init(get_peft_model(unet(), options.pop("lora_config")), data(), 3, **options)
-    changes = [output(unclipped(each, data(), denoising_loss)) - output(unet()) for each in (folded, wrapped)]
-    assert changes[0].abs().max() > 0.01
-    oracle.assert_close(*changes, 1e-3)
+@pytest.mark.parametrize(("pattern", "steps"), [({}, 3), ({"to_v": 24}, 1)])
+def test_folding_the_scaling_does_not_change_a_whitened_run(way, pattern, steps):
+    """A pattern's layers keep their steps of B, which is all that moves in the first."""
+    config, base = tiny.lora(target_modules=ATTENTION, alpha_pattern=pattern), unet()
+    options = {"iters": 3, "loss_fn": denoising_loss, "recipe": "whitened"}
+    folded = getattr(loraga, way)(base, data(), lora_config=config, **options)
+    folded = get_peft_model(base, folded) if way == "prepare" else folded
+    wrapped = loraga.init(get_peft_model(unet(), config), data(), **options)
+    first, second = (output(unclipped(each, data(steps), denoising_loss)) for each in (folded, wrapped))
+    assert (first - output(unet())).abs().max() > 0.003
+    oracle.assert_close(first, second)

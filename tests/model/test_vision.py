@@ -163,7 +163,7 @@ def test_only_a_norm_that_trains_is_warned_of(in_eval_mode, recwarn):
 def test_where_batch_norm_trains_the_rate_follows_the_weights_size_and_the_scaling():
     """The norms hide the size from the loss, so the same step is the same share of it."""
 
-    def chosen(size=1, alpha=8):
+    def chosen(size=1, alpha=16):
         base = network(norm=nn.Identity)
         base.act, base.conv = nn.BatchNorm2d(16), nn.Conv2d(16, 16, 3, bias=False)
         base.pool = nn.Sequential(nn.BatchNorm2d(16), nn.ReLU(), base.pool)
@@ -173,7 +173,7 @@ def test_where_batch_norm_trains_the_rate_follows_the_weights_size_and_the_scali
         return loraga.create_optimizer(model, 32)[1].base_lrs[0]
 
     for_noise, for_few_tokens = (60 / 560) ** 0.5, 32 / 160  # docs/tuning.md, for batches of four labels
-    assert chosen() == pytest.approx(0.17 / 8 * for_noise * for_few_tokens, 1e-3)
+    assert chosen() == pytest.approx(0.17 / 16 * for_noise * for_few_tokens, 1e-3)
     assert [chosen(size=2), chosen(alpha=4)] == pytest.approx([2 * chosen()] * 2, 1e-3)
 
 
