@@ -64,11 +64,8 @@ def resume(
         preflight.check_offset(subject, settings)
         record = preflight.new_record(subject, settings, Team())
         install.attach(subject, record, undo)
-        if (
-            in_diffusers_file
-            and subject.host.needs_unit_scaling
-            and not same_size(checkpoint.config, vars(subject.config))
-        ):
+        was_folded = in_diffusers_file and subject.host.needs_unit_scaling
+        if was_folded and not same_size(checkpoint.config, vars(subject.config)):
             _check_scaling_is_one(checkpoint)
         check_same_size(checkpoint.config, vars(subject.config), checkpoint.folder)
         prefix = subject.host.key_prefix

@@ -25,7 +25,7 @@ from loraga.model.snapshot import full_precision
 from loraga.optim import rise
 
 # A factor's entries in the optimizer's state: "basis", "shrink", and the numbers "side", "experts", "groups".
-# An A that starts away from zero "is_paced": its updates are multiplied by its group's "pace".
+# An A has "is_paced". Unless it starts at zero, its updates are multiplied by its group's "pace".
 # A head's weight has the entries of an A, and a "gain" that multiplies its updates.
 Coordinates = dict[str, Any]
 LAST_EXPONENT = 5.5  # of the updates' P, at the run's last step. At the first it is 1

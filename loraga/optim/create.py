@@ -91,12 +91,10 @@ def check_has_whitening(subject: Subject) -> None:
 
 def coordinates(subject: Subject) -> dict[Tensor, Coordinates]:
     whitening = subject.config.whitening
-    found: dict[Tensor, Coordinates] = {
-        target.parameter(side): _coordinates(whitening, target, side)
-        | {"is_paced": side == "A" != target.zero_side}
-        for target in subject.targets
-        for side in SIDES
-    }
+    found: dict[Tensor, Coordinates] = {}
+    for target in subject.targets:
+        found |= {target.parameter(side): _coordinates(whitening, target, side) for side in SIDES}
+        found[target.parameter("A")]["is_paced"] = target.zero_side == "B"
     for layer in whitened_head(subject):
         found[layer.weight] = _coordinates(whitening, layer, "A") | {"gain": whitening.gain(layer)}
     return found
