@@ -11,3 +11,4 @@ arms:
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
   lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
+  whitened-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}, seeds: [0, 1, 2]}
