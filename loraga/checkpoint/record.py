@@ -1,6 +1,7 @@
 """`loraga.json`: what a checkpoint holds beyond PEFT's own files."""
 
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -39,6 +40,12 @@ class Terrain:
     head_steepness: float = 0  # see `planning.head.HeadMeasures`
     feature_steepness: float = 0  # see `planning.factors.feature_steepness`
     start_size: float = 1  # see `planning.scaling`
+    descent: float = 0  # see `planning.factors.descent`
+
+    def unit_rate(self, layers: int) -> float:
+        """The rate at which a step disturbs the loss as a change of each weight by its own size would, if the
+        layers' effects add up."""
+        return 1 / math.sqrt(layers) / self.steepness
 
 
 @dataclass
@@ -53,6 +60,8 @@ class Record:
     split: bool = True  # whether the adapter has a frozen half, and so twice the trained rank
     terrain: Terrain | None = None
     model_config: dict[str, Any] | None = None  # at the last save; see `modelconfig`
+    # The shapes of the weights that seemed new at the init, and that the adapter does not save.
+    unsaved: dict[str, list[int]] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION  # that it was read from
 
     @property
@@ -81,6 +90,7 @@ class Record:
             split=bool(data["split"]),
             terrain=data.get("terrain") and from_known_fields(Terrain, data["terrain"]),
             model_config=dict(data.get("model_config") or {}) or None,
+            unsaved={key: list(shape) for key, shape in data.get("unsaved", {}).items()},
             format_version=data["format_version"],
         )
 

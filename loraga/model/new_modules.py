@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from loraga.checkpoint.overrides import loaded_anew, may_have_other_layers
 from loraga.compat.transformers_private import never_stored, was_loaded
-from loraga.distributed.sharding import local
+from loraga.distributed.sharding import full_shape, local
 from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules, outermost
 from loraga.model.hosts import is_from
 from loraga.model.targets import unwrapped_name
@@ -129,6 +129,16 @@ def unsaved_new_modules(base: Any) -> list[str]:
         {*_new_by_the_class(base), *_new_by_their_values(base), *_left_by_the_loader(base), *saved}
     )
     return [path for path in new if path not in saved]
+
+
+def unsaved_new_weights(base: Any) -> dict[str, list[int]]:
+    """The shapes of those modules' weights, by their keys without the adapter."""
+    return {
+        unwrapped_name(key).replace(".base_layer", ""): list(full_shape(parameter))
+        for path in unsaved_new_modules(base)
+        for key, parameter in base.get_submodule(path).named_parameters(path)
+        if key.endswith(".weight") and "lora_" not in key and is_plain(parameter)
+    }
 
 
 def _new_by_the_class(base: Any) -> list[str]:

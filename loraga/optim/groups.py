@@ -9,8 +9,9 @@ from torch import Tensor
 from loraga.maths.halves import SIDES
 from loraga.model.heads import HeadLayer, find_head
 from loraga.model.subject import Subject
-from loraga.optim import rate, rise, timing
+from loraga.optim import rate, rise, shares, timing
 from loraga.optim.adam import WhitenedAdam
+from loraga.optim.whitened_rates import WhitenedRates
 from loraga.recipes import RECIPES
 
 Share = Callable[[int], float]  # of the peak rate, at a step
@@ -45,41 +46,42 @@ class Groups:
     """An optimizer's groups, over one run. Each list that comes back has an entry for each group."""
 
     def __init__(self, optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None) -> None:
-        self._optimizer, self._subject = optimizer, subject
-        self._steps, self._batches_per_step = steps, batches_per_step
+        record = subject.config.record
+        self._steps, self._batches_per_step, self._terrain = steps, batches_per_step, record.terrain
         self._is_whitened = isinstance(optimizer, WhitenedAdam)
         self._kinds = _kinds(optimizer, subject)
-        self._terrain = subject.config.record.terrain
+        pairs = zip(optimizer.param_groups, self._kinds, strict=True)
+        self._of_factors = [group for group, kind in pairs if kind == "factors"]
+        can_choose = self._is_whitened and record.report and record.terrain and record.terrain.steepness
+        self._rates = WhitenedRates(subject, steps, batches_per_step) if can_choose else None
         has_head = bool(self._terrain and self._terrain.feature_steepness)
         self._behind_a_head = [has_head and kind == "factors" for kind in self._kinds]
 
     def peaks(self, peak: float) -> list[float]:
         """Where the factors' chosen one is `peak`."""
-        by_kind = {"factors": peak}
-        if self._is_whitened:
-            by_kind["head"] = rate.for_head(self._subject, peak, self._steps, self._batches_per_step)
-        return [by_kind.get(kind, rate.for_other_parameters(peak)) for kind in self._kinds]
+        by_kind = {"factors": peak, "head": self._rates and self._rates.of_head}
+        return [by_kind.get(kind) or rate.for_other_parameters(peak) for kind in self._kinds]
 
     def allow_rise(self, peak: float) -> None:
-        for group, kind in zip(self._optimizer.param_groups, self._kinds, strict=True):
-            if self._is_whitened and kind == "factors":
-                rise.allow(group, rate.most_rise(self._subject, peak))
+        if self._rates:
+            for group in self._of_factors:
+                rise.allow(group, self._rates.rise_limits(peak))
 
     def set_pace(self, peak: float) -> None:
-        for group, kind in zip(self._optimizer.param_groups, self._kinds, strict=True):
-            if self._is_whitened and kind == "factors":
-                group["pace"] = rate.pace_of_a(self._subject, peak, self._steps, self._batches_per_step)
+        if self._rates:
+            for group in self._of_factors:
+                group["pace"] = self._rates.pace(peak)
 
     def schedules(self) -> list[Share]:
-        falls_late = self._is_whitened and not rate.has_few_labels(self._terrain, self._batches_per_step)
+        falls_late = self._is_whitened and not shares.has_few_labels(self._terrain, self._batches_per_step)
         share = partial(timing.whitened_schedule if falls_late else timing.schedule, steps=self._steps)
         return [partial(share, behind_a_head=behind) for behind in self._behind_a_head]
 
-    def held_back_for_a_head(self, shares: list[Share]) -> list[Share]:
+    def held_back_for_a_head(self, schedules: list[Share]) -> list[Share]:
         """The user's schedules, with the warm-up that a chosen rate needs."""
         return [
             partial(timing.held_back_for_a_head, share, steps=self._steps) if behind else share
-            for share, behind in zip(shares, self._behind_a_head, strict=True)
+            for share, behind in zip(schedules, self._behind_a_head, strict=True)
         ]
 
 

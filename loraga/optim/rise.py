@@ -8,21 +8,37 @@ The optimizer notes the rise in its group, and the schedule applies it, so logs 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
 Group = dict[str, Any]
-# A well-chosen rate stays near or under this. A lower limit gained nothing in the studies.
-ENOUGH_AGREEMENT = 0.15
-GAIN = 10  # times 1 - beta1, since a longer mean is slower to show that the rate has arrived
+
+
+class Rule(NamedTuple):
+    least: float  # agreement that raises the rate
+    most: float  # agreement that counts
+    gain: float  # times 1 - beta1, since a longer mean is slower to show that the rate has arrived
+
+
+# A well-chosen rate stays near or under this least agreement.
+CLEAR = Rule(least=0.15, most=1, gain=10)
+# Noisy gradients agree little at any rate. While a step promises to do little, less evidence will do.
+FAINT = Rule(least=0.02, most=0.08, gain=30)
 # Later on gradients may agree because the rate decays, or because the rows are known by heart.
 SHARE_OF_THE_RUN = 0.25
 
 
-def allow(group: Group, most: float) -> None:
-    group["rise"], group["most_rise"] = 1.0, most
+class Limits(NamedTuple):
+    """How many times higher the peak may go."""
+
+    most: float = 1
+    easy: float = 1  # on a faint agreement
+
+
+def allow(group: Group, limits: Limits) -> None:
+    group["rise"], group["most_rise"], group["easy_rise"] = 1.0, *limits
 
 
 def is_open(group: Group, step: int) -> bool:
@@ -41,10 +57,10 @@ def agreements(gradient: Tensor, mean: Tensor, square: Tensor, group: Group, ste
 def note(group: Group, agreement: float) -> None:
     """The evidence is about the present rate, so one that is still warming up seldom raises the peak."""
     present = group["lr"] / group["initial_lr"]
-    excess = min(agreement, 1) - ENOUGH_AGREEMENT
-    wanted = present * math.exp(GAIN * (1 - group["betas"][0]) * excess)
-    if wanted > group["rise"]:
-        group["rise"] = min(wanted, group["most_rise"])
+    for rule, limit in ((CLEAR, group["most_rise"]), (FAINT, group.get("easy_rise", 1))):
+        excess = min(agreement, rule.most) - rule.least
+        wanted = present * math.exp(rule.gain * (1 - group["betas"][0]) * excess)
+        group["rise"] = max(group["rise"], min(wanted, limit))
 
 
 def follow(schedule: LambdaLR) -> LambdaLR:

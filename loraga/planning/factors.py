@@ -20,7 +20,7 @@ from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, Matrix, Need, Statistics
 from loraga.settings import Settings
 from loraga.statistics.estimate import Estimate
-from loraga.statistics.passes import progress_bar
+from loraga.statistics.passes import Tally, progress_bar
 from loraga.statistics.sums import MatrixSums
 
 FactorsByBlock = dict[tuple[Target, int], Factors]
@@ -75,6 +75,13 @@ def feature_steepness(factors: FactorsByBlock, head_sensitivity: float) -> float
     """How far a step of rate 1 moves a head's inputs, as a share of how much they differ between rows."""
     to_a_step = sum(float(found.sensitivity[0]) for found in factors.values())
     return math.sqrt(to_a_step / head_sensitivity) if 0 < head_sensitivity < math.inf else 0
+
+
+def descent(factors: FactorsByBlock, tally: Tally) -> float:
+    """The share of the loss that a step of rate 1 takes away, if the loss is linear. It is 0 unless the loss
+    seems to be one that ends at zero, as a cross-entropy does and a policy gradient's does not."""
+    fall = sum(float(found.descent) for found in factors.values())
+    return fall / (tally.loss / tally.weight) if tally.loss > 0 and not tally.negative else 0
 
 
 def _statistics(

@@ -17,11 +17,12 @@ from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
 from loraga.model.heads import HeadLayer, find_head
 from loraga.model.snapshot import full_precision
+from loraga.model.new_modules import unsaved_new_weights
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import Topology
 from loraga.planning import memory, preflight
-from loraga.planning.factors import FactorsByBlock, all_factors, feature_steepness, steepness
+from loraga.planning.factors import FactorsByBlock, all_factors, descent, feature_steepness, steepness
 from loraga.planning.head import whiten_head
 from loraga.planning.scaling import fit_to_scaling
 from loraga.recipes import RECIPES
@@ -74,6 +75,7 @@ def make_plan(
         )
     _announce_fallbacks([(layer.name, layer.reason) for layer in layers if layer.reason], settings.strict)
     preflight.warn_of_unsaved_parameters(subject)
+    record.unsaved = unsaved_new_weights(subject.base_model)
     tally, seconds = sums.tally, time.perf_counter() - started
     record.report = Report(layers, tally.used, tally.skipped, seconds, meter.report(sums.state_bytes))
     record.terrain = Terrain(
@@ -84,6 +86,7 @@ def make_plan(
         head_steepness=head.steepness,
         feature_steepness=feature_steepness(factors, head.sensitivity),
         start_size=start_size,
+        descent=descent(factors, tally),
     )
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)

@@ -21,9 +21,9 @@ def fit_to_scaling(factors: FactorsByBlock, subject: Subject, recipe: Recipe) ->
         fitted = (recipe.fitted_alpha / math.sqrt(t.rank) / (1 if folds else abs(t.scaling)) for t in scaled)
         size = math.sqrt(median(fitted))
         steps_times = size / median(abs(t.scaling) for t in scaled) if folds else size
-    for (target, _), found in factors.items():
+    for (target, index), found in factors.items():
         # A scaling that the host cannot hold goes into the factors, so that the layers keep their shares.
         for factor in (found.a, found.b):
             factor *= steps_times * (target.scaling if folds else 1)
-        found.sensitivity[0] *= steps_times**2
+        factors[target, index] = found.with_steps_times(steps_times)
     return size

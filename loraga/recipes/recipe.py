@@ -64,15 +64,22 @@ class Factors:
     # Both are squared, and in one unit of the recipe's choice. They set the rate.
     sensitivity: Tensor = field(default_factory=lambda: torch.zeros(2))
     whiteners: dict[Side, Whitener] = field(default_factory=dict)
+    # How far the loss falls in a step of rate 1, if it is linear.
+    descent: Tensor = field(default_factory=lambda: torch.zeros(()))
+
+    def with_steps_times(self, times: float) -> "Factors":
+        """The measures for a step whose effect is that much larger."""
+        sensitivity = self.sensitivity * self.sensitivity.new_tensor([times**2, 1])
+        return replace(self, sensitivity=sensitivity, descent=self.descent * times)
 
     def tensors(self) -> list[Tensor]:
         whitening = [part for whitener in self.whiteners.values() for part in whitener]
-        return [self.a, self.b, self.singular_values, self.sensitivity, *whitening]
+        return [self.a, self.b, self.singular_values, self.sensitivity, self.descent, *whitening]
 
     def with_tensors(self, tensors: list[Tensor]) -> "Factors":
-        a, b, values, sensitivity, *rest = tensors
+        a, b, values, sensitivity, descent, *rest = tensors
         whiteners = dict(zip(self.whiteners, map(Whitener, rest[::2], rest[1::2]), strict=True))
-        return replace(self, a=a, b=b, singular_values=values, sensitivity=sensitivity, whiteners=whiteners)
+        return Factors(a, b, values, sensitivity, whiteners, descent)
 
 
 class Recipe(ABC):

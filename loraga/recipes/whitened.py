@@ -54,7 +54,7 @@ class Whitened(Recipe):
             _whitener(inputs, matrix.d_in, STEP_POWER),
             _whitener(outputs, matrix.d_out, STEP_POWER),
         )
-        sensitivity = torch.zeros(2)
+        sensitivity, descent = torch.zeros(2), torch.zeros(())
         if matrix.zero_side == "A":  # the columns start with the norm that they have in PEFT's own start
             vectors, _ = leading_vectors(svd_of_product(left, v), matrix.rank, matrix.generator)
             b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out)
@@ -63,8 +63,11 @@ class Whitened(Recipe):
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
             to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
             sensitivity = torch.stack([to_a_step, inputs.trace])
+            # B's step has r even singular values, and entries of size 1.
+            of_b = for_b(matrix.scaling * (a @ v * s) @ u.T)
+            descent = torch.linalg.svdvals(of_b).sum() * math.sqrt(matrix.d_out)
         values = leading_values(statistics.gradient, 2 * matrix.rank)
-        return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b})
+        return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b}, descent)
 
     def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
         """The layers that the loss feels most limit the rate for all, so each A is scaled half of the way to
@@ -76,7 +79,7 @@ class Whitened(Recipe):
         usual = median([effect for effect in effects if effect] or [0])
         growths = [min(MOST_GROWTH, math.sqrt(usual / effect)) if effect else 1 for effect in effects]
         return [
-            replace(found, a=found.a.mul_(by), sensitivity=found.sensitivity * torch.tensor([by**2, 1]))
+            replace(found, a=found.a.mul_(by)).with_steps_times(by)
             for found, by in zip(factors, growths, strict=True)
         ]
 

@@ -10,7 +10,7 @@ from einops import rearrange
 from loraga.checkpoint import modelconfig
 from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.tensorfile import Entry
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, listed, warn
 from loraga.serving.lookup import Lookup, unwrapped
 from loraga.serving.modelfiles import ModelFiles, Piece
 from loraga.serving.outputs import NewRows, Output, Update
@@ -54,6 +54,7 @@ class MergePlan:
         for pair in adapter.pairs:
             self._add(pair)
         self._check_nothing_is_left()
+        self._warn_of_unsaved_weights()
         self._settle_ties(tied, filled_in)
         if self._structure and self.config and self.config != files.config:
             self._check_new_model_is_whole(self._structure.rebuilt(self.config), self.config)
@@ -185,6 +186,16 @@ class MergePlan:
         used |= {key for key in self.adapter.others if key.endswith(TOKEN_ROWS)}
         if left := self.adapter.others.keys() - self._saved.keys() - used:
             raise LoraGAError(f"The adapter's {min(left)} finds no base tensor in {self.files.folder}.")
+
+    def _warn_of_unsaved_weights(self) -> None:
+        unsaved = self.adapter.record.unsaved if self.adapter.record else {}
+        stored = {key: [list(piece.entry.shape) for piece in self._base.find(key)] for key in unsaved}
+        if lost := [key for key, shape in unsaved.items() if shape not in stored[key]]:
+            warn(
+                f"The run had {listed(lost, 3)}, which neither the base nor the adapter holds, so the merged "
+                "model will not give the run's outputs. Merge into the base as the run built it, or train "
+                "with those in modules_to_save."
+            )
 
     def _settle_ties(self, tied: list[list[str]], filled_in: list[str]) -> None:
         """Weights that still agree stay tied. If the adapter has parted any, the config unties them."""

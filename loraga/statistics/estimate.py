@@ -59,12 +59,12 @@ def estimate(
             "is in fp16, try bf16 or fp32."
         )
     copies = len(topology.same_data)
-    used, skipped, weight, rows, labels = map(sum, zip(*team.share(astuple(passes.tally)), strict=True))
-    if not used:
+    total = Tally(*map(sum, zip(*team.share(astuple(passes.tally)), strict=True)))
+    if not total.used:
         raise LoraGAError(
-            f"None of the {skipped} batches has a supervised token: every label is -100. Check the masking "
-            "and the maximum length."
-            if skipped
+            f"None of the {total.skipped} batches has a supervised token: every label is -100. Check the "
+            "masking and the maximum length."
+            if total.skipped
             else "The dataloader is empty. Pass one that yields at least one batch."
         )
     if (read := passes.tally.used + passes.tally.skipped) < settings.iters:
@@ -74,7 +74,15 @@ def estimate(
     unit = max(team.share(passes.unit))
     if team.size > 1:
         _add_up_ranks(sums.matrices, passes.unit / unit, copies, team)
-    tally = Tally(used // copies, skipped // copies, weight / unit / copies, rows / copies, labels / copies)
+    tally = Tally(
+        used=total.used // copies,
+        skipped=total.skipped // copies,
+        weight=total.weight / unit / copies,
+        rows=total.rows / copies,
+        labels=total.labels / copies,
+        loss=total.loss / unit / copies,
+        negative=total.negative // copies,
+    )
     head = [matrix for matrix in sums.matrices if matrix.target in sums.head]
     return Estimate([matrix for matrix in sums.matrices if matrix not in head], head, tally, state_bytes)
 

@@ -49,6 +49,8 @@ class Tally:
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
     rows: float = 0  # tokens or patches, at the layer that saw the most, without padding
     labels: float = 0  # supervised tokens; failing that, those that a head implies, or else `rows`
+    loss: float = 0  # summed by those weights
+    negative: int = 0  # batches whose loss is below zero
 
 
 class Passes:
@@ -108,6 +110,8 @@ class Passes:
             self.unit = self.unit or weight
             self.tally.used += 1
             self.tally.weight += weight
+            self.tally.loss += weight * value
+            self.tally.negative += value < 0
             rows = self._rows * unpadded_share(batch)
             self.tally.rows += rows
             self.tally.labels += labels or self._examples or rows

@@ -87,6 +87,30 @@ def test_a_new_pooler_that_would_not_be_saved_is_named(has_pooler, kept, warns, 
     assert any("bert.pooler may start random" in str(each.message) for each in recwarn) == warns
 
 
+@pytest.mark.parametrize("targets", [["query"], ["query", "classifier"]])
+@pytest.mark.parametrize("stored_as", [hf.BertForMaskedLM, hf.BertForTokenClassification])
+def test_a_merge_names_a_new_head_that_was_not_saved(stored_as, targets, tmp_path, recwarn):
+    tiny.bert(stored_as).save_pretrained(tmp_path / "base")
+    labels = {"num_labels": 9, "ignore_mismatched_sizes": True}
+    built = hf.BertForTokenClassification.from_pretrained(tmp_path / "base", **labels)
+    built.save_pretrained(tmp_path / "as-built")
+    data = [batch | {"labels": batch["labels"] % 9} for batch in tiny.batches()]
+    model = tiny.train(tiny.initialised(built, data, tiny.lora(target_modules=targets)), data)
+    model.save_pretrained(tmp_path / "run")
+
+    if "classifier" in targets:  # its factors have nothing to be added to
+        with pytest.raises(loraga.LoraGAError, match="classifier"):
+            loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "headless")
+    else:
+        with pytest.warns(loraga.LoraGAWarning, match="had classifier.weight, which neither"):
+            loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "headless")
+    recwarn.clear()
+    whole = loraga.merge(tmp_path / "as-built", tmp_path / "run", tmp_path / "whole")
+    assert not [each for each in recwarn if each.category is loraga.LoraGAWarning]
+    merged = hf.BertForTokenClassification.from_pretrained(whole)
+    oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model, data[0]))
+
+
 def whisper_classifier():
     sizes = {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 8, "vocab_size": 8, "pad_token_id": 0}
     for side in ("encoder", "decoder"):
