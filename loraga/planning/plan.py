@@ -16,8 +16,8 @@ from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
 from loraga.model.heads import HeadLayer, find_head
-from loraga.model.snapshot import full_precision
 from loraga.model.new_modules import unsaved_new_weights
+from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import Topology

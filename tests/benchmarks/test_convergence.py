@@ -10,7 +10,7 @@ import pytest
 import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-from transformers import BertModel, BertTokenizerFast, T5Config, T5ForConditionalGeneration
+from transformers import AutoTokenizer, BertModel, BertTokenizerFast, T5Config, T5ForConditionalGeneration
 
 from benchmarks.convergence.methods import METHODS
 from benchmarks.convergence.records import Missing, Records, folder_of
@@ -90,12 +90,43 @@ def test_a_digit_is_enlarged_and_keeps_its_label(tmp_path):
     assert batch["pixel_values"][1, 2, ::15, 5].tolist() == pytest.approx([0.55 / 0.225, -2])
 
 
-def test_a_recording_is_resampled_and_spelt(tmp_path):
-    (folder := tmp_path / "fsdd/recordings").mkdir(parents=True)
-    for name, length in (("6_a_4", 400), ("3_a_0", 800), ("1_a_1", 4000), ("2_a_5", 400)):
+def test_a_digit_gets_the_same_noise_in_any_batch_as_much_as_its_timestep_says(tmp_path):
+    (tmp_path / "digits").mkdir()
+    (tmp_path / "digits/digits.csv").write_text("\n".join(",".join([str(4 * n)] * 65) for n in range(5)))
+    sizes = {"tune_rows": 0, "test_rows": 2, "longest": 16}
+    alone, together = (
+        TASKS["denoising"](setting_of("any", micro_batch=n, **sizes), tmp_path) for n in (1, 3)
+    )
+    (batch,) = together.batches(together.train)
+    assert torch.equal(batch["sample"], torch.cat([each["sample"] for each in alone.batches(alone.train)]))
+    kept = (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0)[batch["timestep"]].view(-1, 1, 1, 1)
+    pictures = torch.tensor([row[0] / 8 - 1 for row in together.train]).view(-1, 1, 1, 1)
+    oracle.assert_close(batch["sample"], kept.sqrt() * pictures + (1 - kept).sqrt() * batch["noise"])
+    assert len(batch["timestep"].unique()) == 3
+
+
+def record_tones(data, lengths):
+    (folder := data / "fsdd/recordings").mkdir(parents=True)
+    for name, length in lengths.items():
         with wave.open(str(folder / f"{name}.wav"), "wb") as file:
             file.setparams((1, 2, 8000, 0, "NONE", ""))
             file.writeframes((9000 * (torch.arange(length) * torch.pi / 20).sin()).short().numpy().tobytes())
+
+
+@pytest.mark.slow
+def test_a_dictation_s_labels_are_its_words_and_fit_the_cut_window(tmp_path):
+    record_tones(tmp_path, {f"{digit}_a_{take}": 800 for digit in range(5) for take in (0, 5)})
+    task = TASKS["dictation"](setting_of("openai/whisper-tiny", longest=40, micro_batch=3), tmp_path)
+    (batch,) = task.batches(task.test)
+    tokenizer, model = AutoTokenizer.from_pretrained(task.setting.model), task.model()
+    for row, labels in zip(task.test, batch["labels"], strict=True):
+        words = "".join(f" {word}" for _, word in row)
+        assert tokenizer.decode(labels) == f"<|en|><|transcribe|><|notimestamps|>{words}<|endoftext|>"
+    assert model.get_encoder()(batch["input_features"]).last_hidden_state.shape[:2] == (3, 40)
+
+
+def test_a_recording_is_resampled_and_spelt(tmp_path):
+    record_tones(tmp_path, {"6_a_4": 400, "3_a_0": 800, "1_a_1": 4000, "2_a_5": 400})
     task = TASKS["speech-head"](
         setting_of("any", tune_rows=0, test_rows=9, longest=8, micro_batch=2), tmp_path
     )

@@ -29,8 +29,7 @@ class Dpo(Nl2Bash):
         self._known: dict[str, Tensor] = {}  # every run of a seed has the same batches
 
     def batches(self, rows: list[Any]) -> list[Batch]:
-        by_length, size = sorted(rows, key=_length), self.setting.micro_batch
-        return [self._batch(by_length[start : start + size]) for start in range(0, len(rows), size)]
+        return list(map(self._batch, self._parts(sorted(rows, key=_length))))
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         chosen, rejected = (_log_likelihoods(model, batch) - batch["reference"]).chunk(2)

@@ -29,12 +29,11 @@ class Retrieval(Nl2Bash):
         return zip(train.values(), train, strict=True), zip(test.values(), test, strict=True)
 
     def batches(self, rows: list[Tokens]) -> list[Batch]:
-        size, pad = self.setting.micro_batch, self.encoder.tokenizer.pad
-        parts = (rows[start : start + size] for start in range(0, len(rows), size))
+        pad = self.encoder.tokenizer.pad
         batches: Any = (
             {name: pad({"input_ids": [row[name] for row in part]}, return_tensors="pt") for name in part[0]}
             | {"matches": torch.arange(len(part))}
-            for part in parts
+            for part in self._parts(rows)
         )
         return [moved(batch, torch.device(self.device)) for batch in batches]
 

@@ -55,8 +55,7 @@ class Scenes(Task):
         super().__init__(setting, device, train, scenes(setting.test_rows, digits[-apart:]))
 
     def batches(self, rows: list[Any]) -> list[Batch]:
-        size = self.setting.micro_batch
-        parts = (rows[start : start + size] for start in range(0, len(rows), size))
+        parts = self._parts(rows)
         batches = ({"pixel_values": self._pixels(part), "labels": self._labels(part)} for part in parts)
         return [moved(batch, torch.device(self.device)) for batch in batches]
 

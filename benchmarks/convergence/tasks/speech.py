@@ -35,8 +35,7 @@ class SpokenDigits(Task):
         super().__init__(setting, device, train, test)
 
     def batches(self, rows: list[Any]) -> list[Batch]:
-        by_length, size = sorted(rows, key=lambda row: len(row[0])), self.setting.micro_batch
-        parts = (by_length[start : start + size] for start in range(0, len(rows), size))
+        parts = self._parts(sorted(rows, key=lambda row: len(row[0])))
         return [moved(_batch(part), torch.device(self.device)) for part in parts]
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
@@ -67,9 +66,7 @@ class Dictation(Task):
         super().__init__(setting, device, train, test)
 
     def batches(self, rows: list[Any]) -> list[Batch]:
-        size = self.setting.micro_batch
-        parts = (rows[start : start + size] for start in range(0, len(rows), size))
-        return [moved(self._batch(part), torch.device(self.device)) for part in parts]
+        return [moved(self._batch(part), torch.device(self.device)) for part in self._parts(rows)]
 
     def loss(self, model: Any, batch: Batch) -> Tensor:
         return model(**batch).loss

@@ -59,6 +59,11 @@ class Task(ABC):
         total = sum(float(self.loss(model, batch)) * supervised_tokens(batch) for batch in batches)
         return {"loss": total / sum(map(supervised_tokens, batches))}
 
+    def _parts(self, rows: list[Any]) -> list[list[Any]]:
+        """The rows of each micro-batch."""
+        size = self.setting.micro_batch
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
+
     def _pretrained(self, **options: Any) -> Any:
         model = self.model_class.from_pretrained(self.setting.model, dtype=torch.float32, **options)
         return model.to(self.device)
