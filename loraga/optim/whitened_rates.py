@@ -73,7 +73,8 @@ class WhitenedRates:
             return rise.Limits()
         most = min(MOST_RISE, self._ceiling / peak)
         easy = self._rate_for_descent(SMALL_DESCENT) / peak if self._terrain.descent else 1
-        return rise.Limits(most, min(most, easy))
+        # A's rate allows for the noise, and the ceiling does not.
+        return rise.Limits(most, min(most, easy, self.pace(peak)))
 
     @property
     def of_head(self) -> float | None:

@@ -18,6 +18,7 @@ import loraga
 from tests import oracle, tiny
 from tests.distributed.checks import CASES, DATA, check_run, check_start, saved
 from tests.distributed.engines import ENGINES, Engine, fresh, inner, save, shard
+from tests.optim.test_descent import terrain
 from tests.ranks import run_ranks
 from tests.trainers import trainer_for
 
@@ -62,8 +63,9 @@ def check_whitened(folder, steps, rate, rise):
     assert (tiny.logits(alone) - tiny.logits(tiny.llama())).abs().max() > 0.05
     alone = loraga.resume(tiny.llama(), folder / "whitened start")
     assert (rate, rise) == pytest.approx(rate_and_rise(alone, steps), rel=1e-3)
-    own = loraga.create_optimizer(tiny.initialised(data=steps, recipe="whitened"), 12)[0]
-    assert rate == pytest.approx(own.defaults["lr"], rel=0.3)
+    own = tiny.initialised(data=steps, recipe="whitened")
+    assert rate == pytest.approx(loraga.create_optimizer(own, 12)[0].defaults["lr"], rel=0.3)
+    assert terrain(alone).descent == pytest.approx(terrain(own).descent, rel=0.2)
 
 
 @pytest.mark.parametrize("name", ENGINES)

@@ -7,7 +7,7 @@ import torch
 
 import loraga
 from tests import tiny
-from tests.optim.test_rise import steady
+from tests.optim.test_rise import started, steady
 from tests.recipes.test_whitened import WHITENED
 
 BATCH = tiny.batches(1, rows=8)[0]
@@ -87,10 +87,8 @@ def test_a_checkpoint_without_a_descent_keeps_its_rate(tmp_path):
     assert factors_group(loraga.resume(tiny.llama(), tmp_path))["initial_lr"] == pytest.approx(usual)
 
 
-@pytest.mark.parametrize(("signal", "promised", "risen"), [(0.08, 0.2, 2), (0.08, 0.5, 1), (0, 0.2, 1)])
-def test_a_faint_agreement_raises_the_rate_only_while_a_step_promises_little(signal, promised, risen):
-    free = with_a_loss_of(1)
-    model = with_a_loss_of(factors_group(free)["initial_lr"] * terrain(free).descent / promised)
+def risen(model, signal):
+    """After gradients of which that share repeats."""
     optimizer, schedule = loraga.create_optimizer(model, 32)
     (group,) = optimizer.param_groups
     torch.manual_seed(0)
@@ -99,4 +97,16 @@ def test_a_faint_agreement_raises_the_rate_only_while_a_step_promises_little(sig
             p.grad = signal**0.5 * steady(p, step) + (1 - signal) ** 0.5 * torch.randn_like(p)
         optimizer.step()
         schedule.step()
-    assert group["most_rise"] > 2 and group["rise"] == pytest.approx(risen, rel=1e-2)
+    return group
+
+
+@pytest.mark.parametrize(("signal", "promised", "rise"), [(0.08, 0.2, 2), (0.08, 0.5, 1), (0, 0.2, 1)])
+def test_a_faint_agreement_raises_the_rate_only_while_a_step_promises_little(signal, promised, rise):
+    free = with_a_loss_of(1)
+    model = with_a_loss_of(factors_group(free)["initial_lr"] * terrain(free).descent / promised)
+    assert risen(model, signal)["rise"] == pytest.approx(rise, rel=1e-2)
+
+
+def test_a_faint_agreement_never_takes_b_s_rate_beyond_a_s():
+    group = risen(started(weights_times=30), 0.08)
+    assert 1 < group["rise"] == group["pace"] < group["most_rise"]
