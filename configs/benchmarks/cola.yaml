@@ -7,12 +7,11 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 arms:
   lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.5e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
-  whitened: {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 20}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true, rate_times: 2}}
-  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true, rate_times: 4}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true, rate_times: 0.5}}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 20}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 4}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}
   lora-ga: {method: loraga, options: {iters: 4}}
   lora-ga-doubled: {method: loraga, options: {iters: 4, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 4, rate_times: 0.5}}

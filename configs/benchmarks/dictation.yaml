@@ -6,9 +6,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
 arms:
   whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  one-rate: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
   lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
-  whitened-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}, seeds: [0, 1, 2]}

@@ -7,11 +7,11 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear, fan_i
 arms:
   lora: {method: lora, lr: 4.6e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 6.8e-3, betas: [[0.6, 0.95], [0.8, 0.99], [0.3, 0.95]], seeds: [0, 1, 2]}
-  whitened: {method: loraga, options: {recipe: whitened, iters: 6}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 6, one_rate: true}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 12}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 6, one_rate: true, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 6, one_rate: true, rate_times: 0.5}}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 6}, seeds: [0, 1, 2]}
+  one-rate: {method: loraga, options: {recipe: whitened, iters: 6, one_rate: true}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 12}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 6, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 6, rate_times: 0.5}}
   lora-ga: {method: loraga, options: {iters: 6}}
   lora-ga-doubled: {method: loraga, options: {iters: 6, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 6, rate_times: 0.5}}
