@@ -96,6 +96,11 @@ class WhitenedRates:
         if not self._terrain.descent or self._training_norms:
             return 1
         share = self._rate_for_descent(MOST_DESCENT) / self._by_steepness
+        if share < LEAST_SHARE_FOR_DESCENT:
+            warn(
+                "The loss is very small beside its gradient, so loraga chose an eighth of its usual rate. "
+                "That may be far off, as it is where a loss is small because its terms cancel. Give a rate."
+            )
         return min(1, max(LEAST_SHARE_FOR_DESCENT, share))
 
     def _rate_for_descent(self, share_of_the_loss: float) -> float:

@@ -66,9 +66,15 @@ def test_a_step_promises_at_most_a_little_more_than_the_whole_loss(steps, for_le
 
 
 @pytest.mark.parametrize(("share", "of_the_rate"), [(1e-5, 1 / 8), (0, 1), (-1e-3, 1)])
-def test_a_loss_whose_terms_cancel_does_not_stop_the_run(share, of_the_rate):
+def test_a_loss_whose_terms_cancel_does_not_stop_the_run(share, of_the_rate, recwarn):
     usual, found = (factors_group(with_a_loss_of(each))["initial_lr"] for each in (1, share))
     assert found == pytest.approx(of_the_rate * usual, rel=1e-3)
+    assert sum("an eighth" in str(each.message) for each in recwarn) == (of_the_rate < 1)
+
+
+@pytest.mark.filterwarnings("error::loraga.LoraGAWarning")
+def test_a_given_rate_is_not_cut_or_warned_of():
+    assert factors_group(with_a_loss_of(1e-5), lr=0.01)["initial_lr"] == 0.01
 
 
 def test_one_negative_batch_shows_that_the_loss_does_not_end_at_zero():
@@ -80,7 +86,9 @@ def test_one_negative_batch_shows_that_the_loss_does_not_end_at_zero():
 def test_a_checkpoint_without_a_descent_keeps_its_rate(tmp_path):
     with_a_loss_of(1e-5).save_pretrained(tmp_path)
     usual = factors_group(with_a_loss_of(1))["initial_lr"]
-    assert factors_group(loraga.resume(tiny.llama(), tmp_path))["initial_lr"] == pytest.approx(usual / 8)
+    with pytest.warns(loraga.LoraGAWarning, match="an eighth"):
+        cut = factors_group(loraga.resume(tiny.llama(), tmp_path))["initial_lr"]
+    assert cut == pytest.approx(usual / 8)
     record = json.loads((tmp_path / "loraga.json").read_text())
     del record["terrain"]["descent"]
     (tmp_path / "loraga.json").write_text(json.dumps(record))
