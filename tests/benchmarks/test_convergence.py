@@ -273,11 +273,31 @@ def test_the_retrieval_loss_is_sentence_transformers(tmp_path):
     assert task.loss(task.model(), batch).item() == pytest.approx(expected.item(), rel=1e-4)
 
 
-def test_the_dpo_loss_compares_a_description_s_command_with_another_of_its_utility(tmp_path):
-    (tmp_path / "nl2bash").mkdir()
+def write_commands(folder):
+    (folder / "nl2bash").mkdir()
     commands = [f"{utility} {number}" for utility in ("ls", "cp") for number in range(6)]
     for name, lines in ("all.nl", [f"do {each}" for each in commands]), ("all.cm", commands):
-        (tmp_path / "nl2bash" / name).write_text("\n".join(lines))
+        (folder / "nl2bash" / name).write_text("\n".join(lines))
+
+
+@pytest.mark.slow
+def test_the_reranking_loss_prefers_a_description_s_own_command(tmp_path):
+    write_commands(tmp_path)
+    setting = setting_of("cross-encoder/ms-marco-MiniLM-L6-v2", tune_rows=0, micro_batch=99)
+    task = TASKS["reranking"](setting, tmp_path)
+    model = task.model().eval()
+
+    def score(row):
+        return model(**{name: torch.tensor([values]) for name, values in row.items()}).logits[0, 0]
+
+    margins = torch.stack([score(own) - score(rival) for own, rival in task.train])
+    assert (margins > 0).all()  # each description here quotes its command
+    (batch,) = task.batches(task.train)
+    assert task.loss(model, batch).item() == pytest.approx((-margins).exp().log1p().mean().item(), rel=1e-3)
+
+
+def test_the_dpo_loss_compares_a_description_s_command_with_another_of_its_utility(tmp_path):
+    write_commands(tmp_path)
     for part in (tiny.llama(vocab_size=260), tokenizer := tiny.tokenizer()):
         part.save_pretrained(tmp_path)
     task = TASKS["dpo"](setting_of(tmp_path, tune_rows=0, micro_batch=99), tmp_path)

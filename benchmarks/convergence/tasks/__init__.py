@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.convergence.study import Setting
 from benchmarks.convergence.tasks.diffusion import Denoising
-from benchmarks.convergence.tasks.generation import Cola, E2e, Gsm8k, Nl2Bash, Notes, Utility
+from benchmarks.convergence.tasks.generation import Cola, E2e, E2eSeq2Seq, Gsm8k, Nl2Bash, Notes, Utility
 from benchmarks.convergence.tasks.heads import (
     ColaHead,
     LengthHead,
@@ -15,7 +15,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
-from benchmarks.convergence.tasks.preferences import Dpo
+from benchmarks.convergence.tasks.preferences import Dpo, Reranking
 from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
 from benchmarks.convergence.tasks.speech import Dictation, SpokenDigits
@@ -26,6 +26,7 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "nl2bash": Nl2Bash,
     "utility": Utility,
     "e2e": E2e,
+    "e2e-seq2seq": E2eSeq2Seq,
     "cola": Cola,
     "notes": Notes,
     "utility-head": UtilityHead,
@@ -43,5 +44,6 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "speech-head": SpokenDigits,
     "dictation": Dictation,
     "dpo": Dpo,
+    "reranking": Reranking,
     "denoising": Denoising,
 }

@@ -62,6 +62,13 @@ class E2e(TextTask):
         return pairs("devset.csv"), pairs("testset_w_refs.csv")
 
 
+class E2eSeq2Seq(E2e):
+    model_class = AutoModelForSeq2SeqLM
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return model(**batch, use_cache=False).loss
+
+
 class Notes(TextTask):
     """Generated from model-written templates. The prompt decides every token, so the loss can reach zero."""
 
