@@ -7,8 +7,8 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 arms:
   lora: {method: lora, lr: 4.6e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
-  whitened: {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 8}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true, rate_times: 0.5}}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
+  one-rate: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 8}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}

@@ -8,9 +8,8 @@ arms:
   lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.0e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
   lora-ga: {method: loraga, options: {iters: 8}}
   lora-ga-doubled: {method: loraga, options: {iters: 8, rate_times: 2}}
   lora-ga-halved: {method: loraga, options: {iters: 8, rate_times: 0.5}}

@@ -8,4 +8,3 @@ arms:
   lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
   whitened: {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
-  one-rate: {method: loraga, options: {recipe: whitened, iters: 4, one_rate: true}, seeds: [0, 1, 2]}

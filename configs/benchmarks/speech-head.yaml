@@ -5,12 +5,12 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: '.*\.layers\.\d+\..*(_proj|_dense)', modules_to_save: [lm_head]}
 
 arms:
-  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  one-rate: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 6.8e-4, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   lora: {method: lora, lr: 6.8e-4, seeds: [0, 1, 2]}
   lora-fast-head: {method: lora-fast-head, options: {ratio: 10, head_first: true}, lr: 6.8e-4, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 20}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
-  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 4}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
+  whitened-half: {<<: *ours, setting: {steps: 20}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
