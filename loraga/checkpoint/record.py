@@ -60,8 +60,8 @@ class Record:
     split: bool = True  # whether the adapter has a frozen half, and so twice the trained rank
     terrain: Terrain | None = None
     model_config: dict[str, Any] | None = None  # at the last save; see `modelconfig`
-    # The shapes of the weights that seemed new at the init, and that the adapter does not save.
-    unsaved: dict[str, list[int]] = field(default_factory=dict)
+    # The layers that seemed new at the init, and that the adapter does not save.
+    unsaved: dict[str, Sample] = field(default_factory=dict)
     format_version: int = FORMAT_VERSION  # that it was read from
 
     @property
@@ -90,7 +90,7 @@ class Record:
             split=bool(data["split"]),
             terrain=data.get("terrain") and from_known_fields(Terrain, data["terrain"]),
             model_config=dict(data.get("model_config") or {}) or None,
-            unsaved={key: list(shape) for key, shape in data.get("unsaved", {}).items()},
+            unsaved={name: Sample(**sample) for name, sample in data.get("unsaved", {}).items()},
             format_version=data["format_version"],
         )
 

@@ -1,5 +1,6 @@
 """Modules that start random on each load, so that an adapter is wrong without them."""
 
+import re
 from collections.abc import Iterator
 from itertools import accumulate
 from typing import Any
@@ -9,15 +10,18 @@ from peft.utils import ModulesToSaveWrapper
 from torch import nn
 from transformers import PreTrainedModel
 
+from loraga.checkpoint.fingerprint import Sample
 from loraga.checkpoint.overrides import loaded_anew, may_have_other_layers
 from loraga.compat.transformers_private import never_stored, was_loaded
 from loraga.distributed.sharding import full_shape, local
 from loraga.model.heads import HEADS, has_labels, is_task_model, last_modules, outermost
 from loraga.model.hosts import is_from
 from loraga.model.targets import unwrapped_name
-from loraga.model.weights import is_plain
+from loraga.model.weights import is_plain, sample_as_stored
 
 _SAVED_OR_UNUSED = ("lora_", "modules_to_save", "original_module", "pooler")
+# BERT's two token types would make any binary head look like a language model's.
+_NOT_OF_WORDS = re.compile("token_type|segment|position|relative|pos_emb|wpe")
 
 
 def _beside_the_backbone(base: nn.Module) -> dict[str, nn.Module]:
@@ -119,7 +123,8 @@ def _with_parents(path: str) -> Iterator[str]:
 
 def _vocabularies(base: nn.Module) -> set[int]:
     """A language model's head is as large as its embeddings, and may be tied to them or resized with them."""
-    return {part.num_embeddings for part in base.modules() if isinstance(part, nn.Embedding)}
+    tables = {path: part for path, part in base.named_modules() if isinstance(part, nn.Embedding)}
+    return {table.num_embeddings for path, table in tables.items() if not _NOT_OF_WORDS.search(path)}
 
 
 def unsaved_new_modules(base: Any) -> list[str]:
@@ -128,17 +133,26 @@ def unsaved_new_modules(base: Any) -> list[str]:
     new = outermost(
         {*_new_by_the_class(base), *_new_by_their_values(base), *_left_by_the_loader(base), *saved}
     )
-    return [path for path in new if path not in saved]
+    return [path for path in new if any(_unsaved_parameters(base.get_submodule(path), path))]
 
 
-def unsaved_new_weights(base: Any) -> dict[str, list[int]]:
-    """The shapes of those modules' weights, by their keys without the adapter."""
+def unsaved_new_layers(base: Any) -> dict[str, Sample]:
+    """The matrices in those modules, by their layers' names without the adapter."""
     return {
-        unwrapped_name(key).replace(".base_layer", ""): list(full_shape(parameter))
+        unwrapped_name(key).replace(".base_layer", "").removesuffix(".weight"): sample_as_stored(weight)
         for path in unsaved_new_modules(base)
-        for key, parameter in base.get_submodule(path).named_parameters(path)
-        if key.endswith(".weight") and "lora_" not in key and is_plain(parameter)
+        for key, weight in _unsaved_parameters(base.get_submodule(path), path)
+        if key.endswith(".weight") and is_plain(weight) and len(full_shape(weight)) > 1
     }
+
+
+def _unsaved_parameters(module: nn.Module, path: str) -> Iterator[tuple[str, nn.Parameter]]:
+    """A module may be saved in parts."""
+    if not isinstance(module, ModulesToSaveWrapper):
+        yield from module.named_parameters(path, recurse=False)
+        for name, child in module.named_children():
+            if not name.startswith("lora_"):
+                yield from _unsaved_parameters(child, f"{path}.{name}")
 
 
 def _new_by_the_class(base: Any) -> list[str]:

@@ -1,5 +1,6 @@
 """Reading base weights, however they are stored."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from loraga.checkpoint.fingerprint import Sample, sample_positions
-from loraga.distributed.sharding import entries, gathered, whole
+from loraga.distributed.sharding import entries, full_shape, gathered, whole
 from loraga.model.targets import Target, unwrapped_name
 
 MOST_SAMPLED_LAYERS = 256
@@ -72,6 +73,16 @@ def _sample_module(module: Any) -> Sample | None:
         rows, column = sample_positions(*matrix.shape)
         values = entries(matrix, torch.tensor(rows), torch.tensor([column] * len(rows)))
         return Sample.of((matrix.shape[0], matrix.shape[1]), values.tolist())
+
+
+def sample_as_stored(weight: Tensor) -> Sample:
+    """Never a collective, so of a weight that is sharded or offloaded it has only the shape."""
+    height, *rest = full_shape(weight)
+    shape = height, math.prod(rest)
+    if isinstance(weight, DTensor) or weight.is_meta or weight.numel() != math.prod(shape):
+        return Sample.of(shape, [])
+    rows, column = sample_positions(*shape)
+    return Sample.of(shape, weight.detach().flatten(1)[rows, column].tolist())
 
 
 def input_dtype(target: Target) -> torch.dtype:

@@ -59,7 +59,9 @@ class WhitenedAdam(torch.optim.Optimizer):
         max_grad_norm: float | None = 1,
     ) -> None:
         settings = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        rise.allow(settings, rise.Limits())  # a sharded loader restores only the keys that are there
+        # A sharded loader restores only the keys that are here, and fails on one that its checkpoint lacks.
+        # So a key that is added after a release needs a migration.
+        rise.allow(settings, rise.Limits())
         super().__init__(params, settings | {"max_grad_norm": max_grad_norm, "steps": steps, "pace": 1.0})
         self._coordinates = coordinates
 

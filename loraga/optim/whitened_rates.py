@@ -72,7 +72,7 @@ class WhitenedRates:
         if is_classifier or _trains_a_whole_matrix(self._subject.runner):
             return rise.Limits()
         most = min(MOST_RISE, self._ceiling / peak)
-        easy = self._rate_for_descent(SMALL_DESCENT) / peak if self._terrain.descent else 1
+        easy = self._rate_for_descent(SMALL_DESCENT) / peak if self._knows_the_whole_descent else 1
         # A's rate allows for the noise, and the ceiling does not.
         return rise.Limits(most, min(most, easy, self.pace(peak)))
 
@@ -102,6 +102,13 @@ class WhitenedRates:
                 "That may be far off, as it is where a loss is small because its terms cancel. Give a rate."
             )
         return min(1, max(LEAST_SHARE_FOR_DESCENT, share))
+
+    @property
+    def _knows_the_whole_descent(self) -> bool:
+        """It leaves out an embedding, and a layer whose gradient was not estimated."""
+        targets = self._subject.targets
+        left_out = (t.zero_side == "A" or t.why_unsupported or t.rank > min(t.d_out, t.d_in) for t in targets)
+        return bool(self._terrain.descent) and not any(left_out)
 
     def _rate_for_descent(self, share_of_the_loss: float) -> float:
         return share_of_the_loss * shares.for_length(self._steps) / self._terrain.descent

@@ -16,7 +16,7 @@ from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
 from loraga.model.heads import HeadLayer, find_head
-from loraga.model.new_modules import unsaved_new_weights
+from loraga.model.new_modules import unsaved_new_layers
 from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -75,7 +75,7 @@ def make_plan(
         )
     _announce_fallbacks([(layer.name, layer.reason) for layer in layers if layer.reason], settings.strict)
     preflight.warn_of_unsaved_parameters(subject)
-    record.unsaved = unsaved_new_weights(subject.base_model)
+    record.unsaved = unsaved_new_layers(subject.base_model)
     tally, seconds = sums.tally, time.perf_counter() - started
     record.report = Report(layers, tally.used, tally.skipped, seconds, meter.report(sums.state_bytes))
     record.terrain = Terrain(

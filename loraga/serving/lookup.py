@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from loraga.checkpoint.fingerprint import Sample, check_same_base, sample_positions
+from loraga.checkpoint.fingerprint import ROUNDING_TOLERANCE, Sample, check_same_base, sample_positions
 from loraga.checkpoint.folder import Checkpoint, Pair
 from loraga.checkpoint.tensorfile import Entry
 from loraga.errors import LoraGAError
@@ -61,6 +61,14 @@ class Lookup:
         if self.structure:
             return self.structure.stores_transposed(path)
         return self._files.stores_transposed(path, self._adapter.config.get("fan_in_fan_out", False))
+
+    def holds(self, layer: str, sample: Sample) -> bool:
+        """The sample is of the weight as it is stored. If it has no values, the shape decides."""
+        found = [_sample(piece.entry, transposed=False) for piece in self.find(f"{layer}.weight")]
+        return any(
+            each.shape == sample.shape and (not sample.values or sample.distance(each) <= ROUNDING_TOLERANCE)
+            for each in found
+        )
 
     def check_base(self) -> None:
         recorded = self._adapter.base_fingerprint

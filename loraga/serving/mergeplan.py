@@ -189,12 +189,11 @@ class MergePlan:
 
     def _warn_of_unsaved_weights(self) -> None:
         unsaved = self.adapter.record.unsaved if self.adapter.record else {}
-        stored = {key: [list(piece.entry.shape) for piece in self._base.find(key)] for key in unsaved}
-        if lost := [key for key, shape in unsaved.items() if shape not in stored[key]]:
+        if lost := [layer for layer, sample in unsaved.items() if not self._base.holds(layer, sample)]:
             warn(
                 f"The run had {listed(lost, 3)}, which neither the base nor the adapter holds, so the merged "
-                "model will not give the run's outputs. Merge into the base as the run built it, or train "
-                "with those in modules_to_save."
+                "model will not give the run's outputs. Merge into a save of the run's own base model, or "
+                "train with those in modules_to_save."
             )
 
     def _settle_ties(self, tied: list[list[str]], filled_in: list[str]) -> None:

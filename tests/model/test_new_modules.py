@@ -87,6 +87,31 @@ def test_a_new_pooler_that_would_not_be_saved_is_named(has_pooler, kept, warns, 
     assert any("bert.pooler may start random" in str(each.message) for each in recwarn) == warns
 
 
+@pytest.mark.parametrize("classes", [2, 3, 64])  # BERT has two token types, and here 64 positions
+def test_a_merge_names_a_head_that_replaced_one_of_its_shape(classes, batches, tmp_path):
+    stored = tiny.bert(hf.BertForTokenClassification, num_labels=classes, max_position_embeddings=64)
+    stored.save_pretrained(tmp_path / "base")
+    base = type(stored).from_pretrained(tmp_path / "base")
+    base.classifier = torch.nn.Linear(64, classes)
+    data = [batch | {"labels": batch["labels"] % classes} for batch in batches]
+    with pytest.warns(loraga.LoraGAWarning, match="classifier may start random"):
+        tiny.initialised(base, data, tiny.lora(target_modules=["query"])).save_pretrained(tmp_path / "run")
+    with pytest.warns(loraga.LoraGAWarning, match="had classifier, which neither"):
+        loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out")
+
+
+@pytest.mark.filterwarnings("error::loraga.LoraGAWarning")
+def test_a_new_module_may_be_saved_by_its_parts(batches, tmp_path):
+    tiny.bert(hf.BertForMaskedLM).save_pretrained(tmp_path / "base")
+    base = hf.BertForSequenceClassification.from_pretrained(tmp_path / "base")
+    data = [batch | {"labels": batch["labels"][:, 0] % 2} for batch in batches]
+    config = tiny.lora(target_modules=["value"], modules_to_save=["classifier", "pooler.dense"])
+    model = tiny.train(tiny.initialised(base, data, config, recipe="whitened"), data)
+    model.save_pretrained(tmp_path / "run")
+    merged = type(base).from_pretrained(loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "out"))
+    oracle.assert_close(tiny.logits(merged, data[0]), tiny.logits(model, data[0]))
+
+
 @pytest.mark.parametrize("targets", [["query"], ["query", "classifier"]])
 @pytest.mark.parametrize("stored_as", [hf.BertForMaskedLM, hf.BertForTokenClassification])
 def test_a_merge_names_a_new_head_that_was_not_saved(stored_as, targets, tmp_path, recwarn):
@@ -102,7 +127,7 @@ def test_a_merge_names_a_new_head_that_was_not_saved(stored_as, targets, tmp_pat
         with pytest.raises(loraga.LoraGAError, match="classifier"):
             loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "headless")
     else:
-        with pytest.warns(loraga.LoraGAWarning, match="had classifier.weight, which neither"):
+        with pytest.warns(loraga.LoraGAWarning, match="had classifier, which neither"):
             loraga.merge(tmp_path / "base", tmp_path / "run", tmp_path / "headless")
     recwarn.clear()
     whole = loraga.merge(tmp_path / "as-built", tmp_path / "run", tmp_path / "whole")

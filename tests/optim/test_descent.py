@@ -118,3 +118,13 @@ def test_a_faint_agreement_raises_the_rate_only_while_a_step_promises_little(sig
 def test_a_faint_agreement_never_takes_b_s_rate_beyond_a_s():
     group = risen(started(weights_times=30), 0.08)
     assert 1 < group["rise"] == group["pace"] < group["most_rise"]
+
+
+@pytest.mark.parametrize(
+    ("also", "ranks", "may_rise"),
+    [("k_proj", {}, True), ("embed_tokens", {}, False), ("k_proj", {"k_proj": 48}, False)],
+)
+def test_no_rise_is_easier_where_the_descent_leaves_a_layer_out(also, ranks, may_rise):
+    model = started(weights_times=1, target_modules=["v_proj", "o_proj", also], rank_pattern=ranks)
+    group = factors_group(model)
+    assert group["most_rise"] > 1 and (group["easy_rise"] > 1) == may_rise
