@@ -24,6 +24,10 @@ class Sample:
     def of(cls, shape: tuple[int, int], values: Iterable[float], quantised: bool = False) -> "Sample":
         return cls(list(shape), [float(f"{value:.5g}") for value in values], quantised)
 
+    @property
+    def mean_square(self) -> float:
+        return statistics.fmean(value**2 for value in self.values)
+
     def distance(self, other: "Sample") -> float:
         # The floor keeps fp16's coarse steps near zero from counting as a difference.
         size = max(math.hypot(*self.values), math.hypot(*other.values), 1e-4)

@@ -51,9 +51,11 @@ def sample_target(target: Target) -> Sample | None:
 
 
 def fingerprint(base_model: nn.Module, targets: list[Target]) -> dict[str, Sample]:
-    """A few entries of the targeted weights and of the input embedding, by module name."""
+    """A few entries of the targeted weights and of the input embedding, by module name. No targeted
+    embedding is skipped, since its start is sized by these."""
     stride = -(-len(targets) // MOST_SAMPLED_LAYERS)
-    samples = {target.name: sample_target(target) for target in targets[::stride]}
+    sampled = [t for index, t in enumerate(targets) if index % stride == 0 or t.zero_side == "A"]
+    samples = {target.name: sample_target(target) for target in sampled}
     # Quantisers leave embeddings alone, so this one tells a quantised model from its fine-tunes.
     for path, module in base_model.named_modules():
         if isinstance(module, nn.Embedding):

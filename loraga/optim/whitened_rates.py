@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from statistics import fmean, median
+from statistics import median
 
 from torch import nn
 
@@ -135,7 +135,7 @@ class WhitenedRates:
             return None
         samples, targets = self._subject.config.record.fingerprint, self._subject.targets
         rates = [
-            math.sqrt(fmean(v**2 for v in samples[t.name].values) * t.d_in / t.rank) / abs(t.scaling)
+            math.sqrt(samples[t.name].mean_square * t.d_in / t.rank) / abs(t.scaling)
             for t in targets
             if isinstance(t.base, nn.Conv2d) and t.name in samples and t.scaling
         ]

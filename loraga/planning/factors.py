@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ from loraga.statistics.sums import MatrixSums
 FactorsByBlock = dict[tuple[Target, int], Factors]
 
 
-def all_factors(targets: list[Target], estimate: Estimate, settings: Settings, team: Team) -> FactorsByBlock:
+def all_factors(
+    targets: list[Target], samples: dict[str, Sample], estimate: Estimate, settings: Settings, team: Team
+) -> FactorsByBlock:
     """In host memory."""
     recipe = RECIPES[settings.recipe]
     blocks = [(target, index) for target in targets for index in range(target.layout.blocks)]
@@ -35,7 +37,9 @@ def all_factors(targets: list[Target], estimate: Estimate, settings: Settings, t
     def matrix(target: Target, index: int) -> Matrix:
         seed = (settings.seed * len(blocks) + numbers[target, index]) % 2**63
         sizes = target.d_out, target.d_in, target.rank, target.scaling
-        return Matrix(target.block_name(index), *sizes, target.zero_side, torch.Generator().manual_seed(seed))
+        entry_size = math.sqrt(samples[target.name].mean_square) if target.name in samples else None
+        generator = torch.Generator().manual_seed(seed)
+        return Matrix(target.block_name(index), *sizes, target.zero_side, generator, entry_size)
 
     found = {block: recipe.fallback(matrix(*block)) for block in blocks}
     ours = [sums for sums in estimate.matrices if sums.owner == team.rank]
@@ -62,7 +66,7 @@ def steepness(factors: FactorsByBlock, samples: dict[str, Sample]) -> float:
 
     Being a ratio, it does not depend on the loss's own scale.
     """
-    sizes = {t: fmean(value**2 for value in samples[t.name].values) for t, _ in factors if t.name in samples}
+    sizes = {t: samples[t.name].mean_square for t, _ in factors if t.name in samples}
     usual = median(sizes.values()) if sizes else None
     to_a_step = to_the_weights = 0.0
     for (target, _), found in factors.items():

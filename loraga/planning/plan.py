@@ -60,7 +60,7 @@ def make_plan(
             subject, layers_to_read, dataloader, loss_fn or DEFAULT_LOSS, settings, topology, team
         )
         with full_precision(target.device for target in subject.targets):
-            factors = all_factors(subject.targets, sums, settings, team)
+            factors = all_factors(subject.targets, record.fingerprint, sums, settings, team)
             start_size = fit_to_scaling(factors, subject, RECIPES[settings.recipe])
             whitening = Whitening()
             head = whiten_head(sums.head, whitening, team)

@@ -36,6 +36,7 @@ class Matrix:
     scaling: float
     zero_side: Side
     generator: Generator
+    entry_size: float | None  # of the base weight, roughly; known for an embedding, and for most others
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,9 @@ class Whitened(Recipe):
             _whitener(outputs, matrix.d_out, STEP_POWER),
         )
         sensitivity, descent = torch.zeros(2), torch.zeros(())
-        if matrix.zero_side == "A":  # the columns start with the norm that they have in PEFT's own start
+        if matrix.zero_side == "A":
             vectors, _ = leading_vectors(svd_of_product(left, v), matrix.rank, matrix.generator)
-            b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out)
+            b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out) * _size_of_b(matrix)
         elif inputs is not None and outputs is not None:
             a = ROW_LENGTH * _rows_of_a(torch.linalg.qr(left, mode="r").R @ v.T, inputs, matrix)
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
@@ -85,7 +85,14 @@ class Whitened(Recipe):
 
     def fallback(self, matrix: Matrix) -> Factors:
         unchanged = Whitener.identity(matrix.d_in), Whitener.identity(matrix.d_out)
-        return replace(super().fallback(matrix), whiteners={"A": unchanged[0], "B": unchanged[1]})
+        usual = super().fallback(matrix)
+        b = usual.b * _size_of_b(matrix)
+        return replace(usual, b=b, whiteners={"A": unchanged[0], "B": unchanged[1]})
+
+
+def _size_of_b(matrix: Matrix) -> float:
+    """An embedding's. With PEFT's entries of size 1, a few steps at the other layers' rate replace a row."""
+    return matrix.entry_size or 1
 
 
 def _rows_of_a(gradient: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:

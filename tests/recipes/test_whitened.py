@@ -255,12 +255,27 @@ def unclipped(model, batches, loss_fn=tiny.default_loss):
     return tiny.train_with(model, batches, optimizer, schedule, loss_fn=loss_fn)
 
 
+@pytest.mark.parametrize("table_times", [1, 100])
+@pytest.mark.parametrize("rank", [4, 80])  # the second is too high for a start from the gradient
+def test_a_step_changes_an_embedding_s_rows_by_a_small_share_whatever_their_size(table_times, rank, batches):
+    base = tiny.llama()
+    table = base.get_input_embeddings().weight.data.mul_(table_times).clone()
+    targets = {"target_modules": ["embed_tokens", "q_proj"], "rank_pattern": {"embed_tokens": rank}}
+    model = tiny.initialised(base, config=tiny.lora(lora_alpha=16, **targets), **WHITENED)
+    optimizer, _ = loraga.create_optimizer(model, 1, lr=3e-3)
+    tiny.train_with(model, batches[:1], optimizer)
+    tokens = batches[0]["input_ids"][:, :-1].unique()
+    with torch.no_grad():
+        change = model.get_input_embeddings()(tokens) - table[tokens]
+    assert 0.02 < change.norm() / table[tokens].norm() < 0.2
+
+
 @pytest.mark.parametrize("alpha", [1, 4, 500])
 def test_the_run_is_the_same_whatever_alpha(alpha, batches):
     def change(alpha, **more):
         targets = {"target_modules": ["embed_tokens", "q_proj", "v_proj", "down_proj"]}
         config = tiny.lora(lora_alpha=alpha, alpha_pattern={"v_proj": 3 * alpha}, **targets, **more)
-        model = unclipped(tiny.initialised(config=config, **WHITENED), batches)
+        model = unclipped(tiny.initialised(config=config, **WHITENED), batches * 6)
         return tiny.logits(model) - tiny.logits(tiny.llama())
 
     usual, other = change(16), change(alpha, use_rslora=False)

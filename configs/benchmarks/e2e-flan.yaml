@@ -1,13 +1,12 @@
-# Generation by an encoder-decoder. This model is kept out of all tuning.
+# A model that already knows the task, which is among those of FLAN. It is kept out of all tuning.
 setting:
   {task: e2e-seq2seq, model: google/flan-t5-small, batch_size: 16, micro_batch: 16, steps: 24,
    tune_rows: 128, test_rows: 256, longest: 40}
 lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
 arms:
-  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *ours, setting: {steps: 12}}
+  whitened: {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}
-  lora: {method: lora, lr: 3.2e-3, seeds: [0, 1, 2]}
+  lora: {method: lora, lr: 2.2e-4, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 3.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
