@@ -1,4 +1,4 @@
-# A model that already knows the task, which is among those of FLAN. It is kept out of all tuning.
+# A model that is already good at the task. It is kept out of all tuning.
 setting:
   {task: e2e-seq2seq, model: google/flan-t5-small, batch_size: 16, micro_batch: 16, steps: 24,
    tune_rows: 128, test_rows: 256, longest: 40}
