@@ -8,6 +8,7 @@ arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   head-frozen: {<<: *ours, lora: {task_type: null}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
   lora: {method: lora, lr: 1.5e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 1.5e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
