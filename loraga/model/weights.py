@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from loraga.checkpoint.fingerprint import Sample, sample_positions
-from loraga.distributed.sharding import entries, full_shape, gathered, whole
+from loraga.distributed.sharding import entries, full_shape, gathered, is_partitioned, whole
 from loraga.model.targets import Target, unwrapped_name
 
 MOST_SAMPLED_LAYERS = 256
@@ -81,7 +81,7 @@ def sample_as_stored(weight: Tensor) -> Sample:
     """Never a collective, so of a weight that is sharded or offloaded it has only the shape."""
     height, *rest = full_shape(weight)
     shape = height, math.prod(rest)
-    if isinstance(weight, DTensor) or weight.is_meta or weight.numel() != math.prod(shape):
+    if isinstance(weight, DTensor) or weight.is_meta or is_partitioned(weight):
         return Sample.of(shape, [])
     rows, column = sample_positions(*shape)
     return Sample.of(shape, weight.detach().flatten(1)[rows, column].tolist())

@@ -125,6 +125,6 @@ def test_a_faint_agreement_never_takes_b_s_rate_beyond_a_s():
     [("k_proj", {}, True), ("embed_tokens", {}, False), ("k_proj", {"k_proj": 48}, False)],
 )
 def test_no_rise_is_easier_where_the_descent_leaves_a_layer_out(also, ranks, may_rise):
-    model = started(weights_times=1, target_modules=["v_proj", "o_proj", also], rank_pattern=ranks)
+    model = started(target_modules=["v_proj", "o_proj", also], rank_pattern=ranks)
     group = factors_group(model)
     assert group["most_rise"] > 1 and (group["easy_rise"] > 1) == may_rise
