@@ -23,11 +23,11 @@ CASES = [
 
 def base(device):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Embedding(40, 24), nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 24)).to(device)
+    with torch.device("cpu"):
+        return nn.Sequential(nn.Embedding(40, 24), nn.Linear(24, 32), nn.Tanh(), nn.Linear(32, 24)).to(device)
 
 
-def life(device, options, folder):
-    data = [batch["input_ids"] % 40 for batch in tiny.batches(10)]  # on the host
+def life(device, data, options, folder):
     targets = ["1", "3"] + ["0"] * ("offset" not in options)
 
     def loss_fn(model, ids):
@@ -52,8 +52,12 @@ def on_both_devices(folder):
     second_device.start()
     with pytest.raises(RuntimeError, match="two devices"):
         torch.ones(2, device=second_device.DEVICE) + torch.ones(2)
+    data = [batch["input_ids"] % 40 for batch in tiny.batches(10)]  # on the host
     for options in CASES:
-        oracle.assert_close(life(second_device.DEVICE, options, folder), life("cpu", options, folder), 1e-4)
+        expected = life("cpu", data, options, folder)
+        for default in ("cpu", second_device.DEVICE):
+            with torch.device(default):
+                oracle.assert_close(life(second_device.DEVICE, data, options, folder), expected, 1e-4)
 
 
 def test_init_train_save_resume_and_merge(tmp_path):

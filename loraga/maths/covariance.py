@@ -9,7 +9,7 @@ from torch import Tensor
 from loraga.maths.lowrank import (
     SWEEPS_FOR_A_BASIS,
     basis_of,
-    in_double,
+    falling_eigenpairs,
     orthonormal,
     separated,
     shifted_inverse,
@@ -98,7 +98,7 @@ class Covariance(Sketch):
         both = torch.cat([v, other[0]]).T
         basis = orthonormal(both)
         in_basis = basis.T @ both
-        vectors, values = _falling(in_basis @ torch.block_diag(core, other[1]) @ in_basis.T)
+        vectors, values = falling_eigenpairs(in_basis @ torch.block_diag(core, other[1]) @ in_basis.T)
         merged = (basis @ vectors[:, : len(core)]).T, values[: len(core)].diag(), trace + other[2]
         for ours, new in zip(self.state, merged, strict=True):
             ours.copy_(new)
@@ -106,7 +106,7 @@ class Covariance(Sketch):
     @staticmethod
     def summarised(*stacks: Tensor) -> Iterable[Eigenpairs]:
         v, core, trace = stacks
-        vectors, values = _falling(core)
+        vectors, values = falling_eigenpairs(core)
         # Rounding may leave them more than the whole.
         values *= (trace / values.sum(-1)).nan_to_num(1).clamp(max=1)[..., None]
         return map(Eigenpairs, v.mT @ vectors, values, trace)
@@ -128,8 +128,3 @@ def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
         seen = seen * weights
         back = (seen * weights).to(rows.dtype)
     return mixed(back, rows).float(), seen
-
-
-def _falling(symmetric: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(in_double(symmetric))
-    return vectors.flip(-1).to(symmetric), values.flip(-1).clamp(min=0).to(symmetric)

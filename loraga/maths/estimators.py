@@ -14,6 +14,7 @@ from loraga.maths.lowrank import (
     shifted_inverse,
     svd,
     svd_of_product,
+    thin_svd_of_product,
 )
 from loraga.maths.sketches import Block, Sketch, random_basis, settle
 from loraga.maths.terms import Lookups, Term
@@ -121,7 +122,7 @@ class Streaming(Sketch):
 
     @staticmethod
     def summarised(*stacks: Tensor) -> Iterable[Spectrum]:
-        return map(Spectrum, *svd_of_product(*(stack.mT for stack in stacks)))
+        return map(Spectrum, *thin_svd_of_product(*(stack.mT for stack in stacks)))
 
     def _random(self, like: Tensor) -> Tensor:
         return random_basis(*like.shape[-2:], self.seed, like.device)

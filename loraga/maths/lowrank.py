@@ -12,6 +12,8 @@ BASIS_NUDGE = 2e-8
 EVENING_STEPS = 4
 # For `separated`: after this many, a projection onto the rows is as exact as fp32 allows.
 SWEEPS_FOR_A_BASIS = 8
+# Up to this size the host finds a matrix's eigenpairs sooner than a GPU does.
+SMALL_SIDE = 256
 
 
 class Spectrum(NamedTuple):
@@ -121,6 +123,33 @@ def svd_of_product(left: Tensor, right: Tensor) -> Spectrum:
     right_basis, right_core = torch.linalg.qr(right)
     u, s, v = svd(left_core @ right_core.mT)
     return Spectrum(left_basis @ u, s, right_basis @ v)
+
+
+def falling_eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """The vectors and the values, of a matrix that is positive but for rounding."""
+    values, vectors = torch.linalg.eigh(
+        in_double(symmetric.cpu() if symmetric.shape[-1] <= SMALL_SIDE else symmetric)
+    )
+    return vectors.flip(-1).to(symmetric), values.flip(-1).clamp(min=0).to(symmetric)
+
+
+def thin_svd(columns: Tensor) -> Spectrum:
+    """Of fp32 [d, k] columns, from their Gram matrix in fp64. A GPU takes a whole stack of these at once, and
+    its own SVD would take them one by one. Where `s` is rounding noise, `u` is not orthonormal."""
+    if columns.shape[-1] > SMALL_SIDE:
+        return svd(columns)
+    rows = in_double(columns.mT)
+    v, squares = falling_eigenpairs(rows @ rows.mT)
+    lengths = _inverse_lengths(squares + torch.finfo(squares.dtype).eps * squares[..., :1])
+    u = ((v * lengths[..., None, :]).mT @ rows).mT
+    return Spectrum(*(part.to(columns) for part in (u, squares.sqrt(), v)))
+
+
+def thin_svd_of_product(left: Tensor, right: Tensor) -> Spectrum:
+    """As `svd_of_product`, but where `s` is rounding noise the vectors are not orthonormal."""
+    basis, lengths, turn = thin_svd(left)
+    v, s, core = thin_svd(((turn * lengths[..., None, :]).mT @ right.mT).mT)
+    return Spectrum(basis @ core, s, v)
 
 
 def with_fixed_signs(spectrum: Spectrum) -> Spectrum:

@@ -73,7 +73,7 @@ def _sample_module(module: Any) -> Sample | None:
     with gathered([module.weight]):
         matrix = as_matrix(module, module.weight.detach())
         rows, column = sample_positions(*matrix.shape)
-        values = entries(matrix, torch.tensor(rows), torch.tensor([column] * len(rows)))
+        values = entries(matrix, *torch.tensor([rows, [column] * len(rows)], device="cpu"))
         return Sample.of((matrix.shape[0], matrix.shape[1]), values.tolist())
 
 

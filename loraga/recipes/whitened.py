@@ -11,7 +11,7 @@ import torch
 from torch import Generator, Tensor
 
 from loraga.maths.covariance import Eigenpairs
-from loraga.maths.lowrank import orthonormal, svd, svd_of_product, with_fixed_signs
+from loraga.maths.lowrank import Spectrum, orthonormal, thin_svd, thin_svd_of_product, with_fixed_signs
 from loraga.maths.whitening import Whitener, share_left, variance_along
 from loraga.recipes.recipe import (
     RANK_TOLERANCE,
@@ -56,16 +56,17 @@ class Whitened(Recipe):
         )
         sensitivity, descent = torch.zeros(2), torch.zeros(())
         if matrix.zero_side == "A":
-            vectors, _ = leading_vectors(svd_of_product(left, v), matrix.rank, matrix.generator)
+            vectors, _ = leading_vectors(thin_svd_of_product(left, v), matrix.rank, matrix.generator)
             b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out) * _size_of_b(matrix)
         elif inputs is not None and outputs is not None:
-            a = ROW_LENGTH * _rows_of_a(torch.linalg.qr(left, mode="r").R @ v.T, inputs, matrix)
+            _, lengths, turn = thin_svd(left)
+            a = ROW_LENGTH * _rows_of_a((turn * lengths).T @ v.T, inputs, matrix)
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
             to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
             sensitivity = torch.stack([to_a_step, inputs.trace])
             # B's step has r even singular values, and entries of size 1.
             of_b = for_b(matrix.scaling * (a @ v * s) @ u.T)
-            descent = torch.linalg.svdvals(of_b).sum() * math.sqrt(matrix.d_out)
+            descent = thin_svd(of_b.T).s.sum() * math.sqrt(matrix.d_out)
         values = leading_values(statistics.gradient, 2 * matrix.rank)
         return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b}, descent)
 
@@ -114,7 +115,8 @@ def _rows_of_a(gradient: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
 
 def _leading_rows(rows: Tensor, count: int, taken: Tensor, generator: Generator) -> Tensor:
     """Right singular vectors that are orthogonal to the orthonormal rows `taken`, and then random ones."""
-    rest = with_fixed_signs(svd(rows - rows @ taken.T @ taken).leading(count))
+    rest = Spectrum(*reversed(thin_svd((rows - rows @ taken.T @ taken).T)))
+    rest = with_fixed_signs(rest.leading(count))
     # Against the whole, since what `taken` leaves may be nothing but rounding.
     found = rest.v[:, rest.s > RANK_TOLERANCE * rows.norm()]
     return completed(torch.cat([taken.T, found], 1), len(taken) + count, generator).T[len(taken) :]

@@ -15,10 +15,12 @@ from loraga.maths.lowrank import (
     separated,
     svd,
     svd_of_product,
+    thin_svd_of_product,
     with_fixed_signs,
 )
 from loraga.maths.sketches import random_basis, settle, summaries
 from loraga.maths.terms import Lookups, Rows, Whole
+from loraga.recipes.recipe import gradient_rank
 from tests import oracle
 
 CPU = torch.device("cpu")
@@ -97,6 +99,20 @@ def test_the_svd_of_a_product_is_that_of_the_formed_matrix(seed, d_out, d_in, wi
     u, s, v = svd_of_product(left, right)
     torch.testing.assert_close(s, torch.linalg.svdvals(left @ right.T)[:width])
     torch.testing.assert_close(u * s @ v.T, left @ right.T)
+
+
+@given(seeds, st.floats(0, 9), st.integers(0, 24), st.integers(-15, 15))
+def test_the_thin_svd_is_exact_down_to_fp32_s_rounding(seed, decades, rank, exponent):
+    torch.manual_seed(seed)
+    left = torch.randn(90, rank) * torch.logspace(0, -decades, rank) @ torch.randn(rank, 24) * 10.0**exponent
+    right = torch.linalg.qr(torch.randn(70, 24)).Q * torch.rand(24)
+    true = left.double() @ right.double().T
+    u, s, v = (part[0].double() for part in thin_svd_of_product(left[None], right[None]))
+    oracle.assert_close(s, torch.linalg.svdvals(true)[:24], 1e-6 * float(s[0]))
+    oracle.assert_close(u * s @ v.T, true, 1e-6 * float(s[0]))
+    kept = gradient_rank(s)
+    for vectors in (u[:, :kept], v[:, :kept]):
+        oracle.assert_close(vectors.T @ vectors, torch.eye(kept).double(), 1e-4)
 
 
 @given(seeds, st.floats(0, 8), st.integers(-30, 30))

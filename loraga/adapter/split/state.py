@@ -58,7 +58,7 @@ def join_on_save(layer: Any, state: StateDict, prefix: str, _: Any = None) -> No
         target = target_of(layer, adapter)
         if split.in_weights:
             marker = f"{prefix}base_layer.{offset.marker_name(adapter)}"
-            state[marker] = torch.tensor(split.in_weights, dtype=torch.float64)
+            state[marker] = torch.tensor(split.in_weights, dtype=torch.float64, device="cpu")
             if torch_private.leaves_out_frozen_parameters():
                 del state[marker]  # with the weight that it describes
         if _apart.get() or torch_private.saving_to_reshard():
