@@ -43,6 +43,7 @@ test-stacks: $(TEST_READY) $(foreach set,axolotl swift llamafactory vision llama
 	PYTHONPATH=.stacks/vision $(BIN)/pytest -m vision
 
 bench-gpu: $(TEST_READY)
+	$(BIN)/pytest -m gpu
 	$(BIN)/python -m benchmarks.gpu
 
 lint: $(READY)

@@ -1,26 +1,38 @@
-"""The GPU tests, and then the time and memory benchmarks on a random bf16 model of Llama-2-7B's shape."""
+"""The time and memory benchmarks on a GPU, with a random bf16 model of Llama-2-7B's shape."""
 
-import subprocess
-import sys
+from dataclasses import replace
 
 import torch
 
-WORKLOAD = "--model wide --device cuda --dtype bfloat16 --blocks 32 --vocabulary 32000 --tokens 512"
-COMMANDS = [
-    "pytest -q -m gpu",
-    f"benchmarks.speed {WORKLOAD} --iters 64 --rounds 1 --against frozen lora",
-    f"benchmarks.speed {WORKLOAD} --iters 8 --rounds 1 --against lora --recipe whitened",
-    f"benchmarks.memory {WORKLOAD} --iters 2 --both --steps",
-    # PEFT's own LoRA-GA holds every gradient whole, so it gets fewer blocks.
-    f"benchmarks.speed {WORKLOAD} --blocks 4 --iters 4 --rounds 1 --against peft --steps 0",
-    f"benchmarks.memory {WORKLOAD} --blocks 4 --iters 2 --peft",
-]
+from benchmarks import memory, speed
+from benchmarks.workloads import Workload
+
+LLAMA = Workload(model="wide", device="cuda", dtype="bfloat16", blocks=32, vocabulary=32000, tokens=512)
+
+
+def announced(workload: Workload, **changes: object) -> Workload:
+    print(f"\n{', '.join(f'{name}={value}' for name, value in changes.items())}", flush=True)
+    return replace(workload, **changes)
+
+
+def measure_all(llama: Workload) -> None:
+    # The first init in a process also loads the GPU's kernels, so it is timed apart.
+    speed.time_inits(announced(llama, recipe="whitened", iters=8), 1, ["lora"])
+    speed.time_inits(announced(llama, recipe="whitened", iters=8), 3, ["lora"])
+    speed.time_inits(announced(llama, recipe="lora-ga", iters=64), 1, ["frozen", "lora", "peft"])
+    speed.time_inits(announced(llama, recipe="lora-ga", iters=64, tokens=2 * llama.tokens), 1, ["frozen"])
+    for recipe in ("lora-ga", "whitened"):
+        speed.time_steps(announced(llama, recipe=recipe), 16)
+    for checkpointing in (False, True):
+        lora_ga = announced(llama, iters=2, checkpointing=checkpointing)
+        runs = [(name, lora_ga, 1) for name in ("lora", "loraga", "peft")]
+        memory.compare(
+            runs + [(name, replace(lora_ga, recipe="whitened"), 1) for name in ("loraga", "loraga steps")]
+        )
+
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
-        raise SystemExit("This needs a CUDA GPU. The speed benchmark holds three 7B models at once: 80 GiB.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
-    failed = [
-        command for command in COMMANDS if subprocess.run([sys.executable, "-m", *command.split()]).returncode
-    ]
-    raise SystemExit(f"These failed: {'; '.join(failed)}" if failed else 0)
+        raise SystemExit("This needs a CUDA GPU with 80 GiB: it holds three 7B models at once.")
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n{LLAMA}", flush=True)
+    measure_all(LLAMA)

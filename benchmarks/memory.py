@@ -1,4 +1,4 @@
-"""Peak memory above the loaded model, and with its weights. Each contender has a process of its own."""
+"""Peak memory above the loaded model, and with its weights. On a CPU each contender has its own process."""
 
 from dataclasses import replace
 
@@ -20,6 +20,17 @@ def measure(workload: Workload, contender: str, repeats: int = 1) -> tuple[float
     return above, above + weights
 
 
+def compare(runs: list[tuple[str, Workload, int]]) -> None:
+    """A run is a contender, its workload, and how often the batches repeat. The ratios are to the first."""
+    peaks = []
+    for contender, each, repeats in runs:
+        run = each, contender, repeats
+        peaks.append(in_new_process(measure, *run) if each.device == "cpu" else measure(*run))
+        label = contender.replace("loraga", each.recipe)
+        above, whole = (f"{a:7.0f} MiB {a / b:6.2f}x" for a, b in zip(peaks[-1], peaks[0], strict=True))
+        print(f"{label:<16}{each.iters * repeats:4} batches {above}   with the weights {whole}", flush=True)
+
+
 if __name__ == "__main__":
     parser = Workload.parser(__doc__)
     parser.add_argument("--peft", action="store_true", help="also PEFT's LoRA-GA")
@@ -36,9 +47,4 @@ if __name__ == "__main__":
     runs = [("lora", workload, 1), ("loraga", workload, 1)]
     runs += [("loraga", workload, 10)] * arguments.tenfold + [("peft", workload, 1)] * arguments.peft
     runs += [("loraga", whitened, 1)] * arguments.both + [("loraga steps", whitened, 1)] * arguments.steps
-    peaks = []
-    for contender, each, repeats in runs:
-        peaks.append(in_new_process(measure, each, contender, repeats))
-        label = contender.replace("loraga", each.recipe)
-        above, whole = (f"{a:7.0f} MiB {a / b:6.2f}x" for a, b in zip(peaks[-1], peaks[0], strict=True))
-        print(f"{label:<16}{each.iters * repeats:4} batches {above}   with the weights {whole}", flush=True)
+    compare(runs)

@@ -1,8 +1,8 @@
 """The time of an init beside its contenders, and of a training step afterwards.
 
 A shared machine's speed drifts by more than the differences that matter here. So the frozen passes and
-the LoRA steps take turns with the init batch by batch, from inside its loader. Each runs in a process of its
-own, so that none profits from memory that another has already faulted in.
+the LoRA steps take turns with the init batch by batch, from inside its loader. On a CPU each has a process of
+its own, so that none profits from memory that another has already faulted in.
 """
 
 import multiprocessing
@@ -20,7 +20,7 @@ from benchmarks.meters import seconds
 from benchmarks.workloads import Batch, Workload
 
 
-def serve_steps(name: str, workload: Workload, pipe: Connection) -> None:
+def step_timer(name: str, workload: Workload) -> Callable[[int], float]:
     """Times a step on whichever batch is asked for."""
     batches, model = workload.batches(), workload.load()
     current = batches[:1]
@@ -28,13 +28,27 @@ def serve_steps(name: str, workload: Workload, pipe: Connection) -> None:
         step = frozen_passes(model, current, workload)
     else:
         step = train(get_peft_model(model, workload.lora()), current)
-    while (number := pipe.recv()) is not None:
+
+    def timed(number: int) -> float:
         current[0] = batches[number]
-        pipe.send(seconds(step, workload.device))
+        return seconds(step, workload.device)
+
+    timed(0)  # warm-up
+    return timed
+
+
+def serve_steps(name: str, workload: Workload, pipe: Connection) -> None:
+    timed = step_timer(name, workload)
+    pipe.send("ready")
+    for number in iter(pipe.recv, None):
+        pipe.send(timed(number))
 
 
 @contextmanager
 def rival(name: str, workload: Workload) -> Iterator[Callable[[int], float]]:
+    if workload.device != "cpu":
+        yield step_timer(name, workload)
+        return
     ours, theirs = multiprocessing.Pipe()
     process = multiprocessing.get_context("spawn").Process(target=serve_steps, args=(name, workload, theirs))
     process.start()
@@ -45,14 +59,14 @@ def rival(name: str, workload: Workload) -> Iterator[Callable[[int], float]]:
         return ours.recv()
 
     try:
-        step(0)  # warm-up
+        ours.recv()
         yield step
     finally:
         ours.send(None)
         process.join()
 
 
-def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]], peft: bool) -> dict[str, float]:
+def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]]) -> dict[str, float]:
     batches, times = workload.batches(), dict.fromkeys([*rivals, "loraga"], 0.0)
 
     def take_turns() -> Iterator[Batch]:
@@ -69,8 +83,6 @@ def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]], pef
         partial(loraga.init, workload.load(), take_turns(), len(batches), **options), workload.device
     )
     times["loraga"] += taken
-    if peft:
-        times["peft"] = seconds(peft_init(workload.load(), batches, workload), workload.device)
     return times
 
 
@@ -78,12 +90,15 @@ def time_inits(workload: Workload, rounds: int, against: list[str]) -> None:
     frozen_passes(workload.load(), workload.batches()[:1], workload)()  # warm-up
     with ExitStack() as stack:
         rivals = {name: stack.enter_context(rival(name, workload)) for name in against if name != "peft"}
-        results = [one_round(workload, rivals, "peft" in against) for _ in range(rounds)]
-    print(f"loraga  {median(times['loraga'] for times in results):7.1f} s")
+        results = [one_round(workload, rivals) for _ in range(rounds)]
+    rivals.clear()
+    for times in results * ("peft" in against):
+        times["peft"] = seconds(peft_init(workload.load(), workload.batches(), workload), workload.device)
+    print(f"loraga  {median(times['loraga'] for times in results):7.2f} s")
     for name in against:
         ratios = [times["loraga"] / times[name] for times in results]
         print(
-            f"{name:<8}{median(times[name] for times in results):7.1f} s; loraga takes {median(ratios):.3f}x "
+            f"{name:<8}{median(times[name] for times in results):7.2f} s; loraga takes {median(ratios):.3f}x "
             f"({min(ratios):.3f} to {max(ratios):.3f})",
             flush=True,
         )

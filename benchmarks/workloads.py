@@ -1,6 +1,7 @@
 """The models and batches that are measured, and the command-line options that choose them."""
 
 import argparse
+import gc
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -86,6 +87,7 @@ class Workload:
 
     def load(self) -> Any:
         import_backends()
+        gc.collect()  # an earlier model may still hold the device's memory
         torch.manual_seed(0)
         dtype = getattr(torch, self.dtype)
         if self.model == "wide":

@@ -7,6 +7,8 @@ from typing import Any
 
 from loraga.errors import import_extra, readable_size
 
+NO_GRADIENT = "no gradient"  # the one reason for a plain init that takes batches to find
+
 
 def from_known_fields(cls: Any, data: dict[str, Any]) -> Any:
     """A later release may have added fields."""

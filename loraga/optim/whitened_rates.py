@@ -12,6 +12,7 @@ from loraga.model import norms
 from loraga.model.heads import find_head, is_task_model, saved_with
 from loraga.model.subject import Subject
 from loraga.optim import rise, shares
+from loraga.reporting import NO_GRADIENT
 
 # Fitted on the tasks of docs/convergence.md but those kept out, and set low: past the best is a cliff.
 WHITENED_STEP, HEAD_STEP, FEATURE_STEP = 0.056, 1.3, 0.07
@@ -106,8 +107,9 @@ class WhitenedRates:
     @property
     def _knows_the_whole_descent(self) -> bool:
         """It leaves out an embedding, and a layer whose gradient was not estimated."""
-        targets = self._subject.targets
-        left_out = (t.zero_side == "A" or t.why_unsupported or t.rank > min(t.d_out, t.d_in) for t in targets)
+        layers = self._subject.config.record.report.layers
+        left_out = [layer.init == "plain" and layer.reason != NO_GRADIENT for layer in layers]
+        left_out += [target.zero_side == "A" for target in self._subject.targets]
         return bool(self._terrain.descent) and not any(left_out)
 
     def _rate_for_descent(self, share_of_the_loss: float) -> float:

@@ -27,7 +27,7 @@ from loraga.planning.head import whiten_head
 from loraga.planning.scaling import fit_to_scaling
 from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, gradient_rank
-from loraga.reporting import LayerReport, Report
+from loraga.reporting import NO_GRADIENT, LayerReport, Report
 from loraga.settings import Settings
 from loraga.statistics.batches import DEFAULT_LOSS, LossFn
 from loraga.statistics.estimate import estimate
@@ -116,7 +116,7 @@ def _describe(target: Target, index: int, factors: Factors, settings: Settings) 
     rank = gradient_rank(factors.singular_values)
     init, reason = settings.recipe, None
     if rank == 0:
-        init, reason = "plain", _why_not_estimated(target, settings) or "no gradient"
+        init, reason = "plain", _why_not_estimated(target, settings) or NO_GRADIENT
     elif rank < RECIPES[settings.recipe].directions(target.rank):
         init, reason = "padded", f"the gradient's rank is below {_needed(settings)}"
     values = factors.singular_values[: min(rank, MOST_REPORTED_VALUES)].tolist()
