@@ -14,6 +14,7 @@ from tests.ranks import run_ranks
 
 CASES = [
     {},
+    {"direction": "random"},
     {"offload": True, "offset": "weights"},
     {"estimator": "exact", "offload": True, "scale": "weightS"},
     {"recipe": "whitened"},

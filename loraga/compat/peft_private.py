@@ -34,7 +34,7 @@ def variant_name(layer: Any, adapter: str) -> str | None:
 
 def set_active_adapters(layer: Any, adapters: list[str]) -> None:
     """Unlike `layer.set_adapter`, this leaves `requires_grad` and train mode alone."""
-    layer._active_adapter = adapters
+    vars(layer)["_active_adapter"] = adapters  # twice in each layer's pass, where `setattr` is slow
 
 
 def stores_transposed(layer: Any) -> bool:

@@ -22,7 +22,7 @@ class Whitener(NamedTuple):
     @classmethod
     def identity(cls, length: int) -> "Whitener":
         width = kept_eigenpairs(length)
-        return cls(torch.zeros(length, width), torch.zeros(width))
+        return cls(torch.zeros(length, width, device="cpu"), torch.zeros(width, device="cpu"))
 
     @classmethod
     def of(cls, pairs: Eigenpairs, power: float, leading: int | None = None) -> "Whitener":

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -22,16 +23,11 @@ class Snapshot:
     def __init__(self, model: nn.Module) -> None:
         modules = list(model.modules())
         configs = {id(c): c for m in modules if hasattr(c := vars(m).get("config"), "__dict__")}
-        self._objects = [
-            (item, type(item), tuple(vars(item).items())) for item in (*modules, *configs.values())
-        ]
+        self._objects = [(item, type(item), _entries(vars(item))) for item in (*modules, *configs.values())]
         # Children, hooks and PEFT's per-adapter settings are dicts that change in place.
-        self._dicts = [
-            (value, tuple(value.items()))
-            for module in modules
-            for value in vars(module).values()
-            if isinstance(value, dict)
-        ]
+        dicts = [value for module in modules for value in vars(module).values() if isinstance(value, dict)]
+        self._dicts = [(mapping, _entries(mapping)) for mapping in dicts if mapping]
+        self._empty = [mapping for mapping in dicts if not mapping]  # nearly all, and so kept more cheaply
         self._requires_grad = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
         self._buffers = [
             (buffer, buffer.detach().to("cpu", copy=True))
@@ -48,6 +44,8 @@ class Snapshot:
             _refill(vars(item), attributes)
         for mapping, items in self._dicts:
             _refill(mapping, items)
+        for mapping in filter(None, self._empty):
+            mapping.clear()
         for parameter, requires_grad in self._requires_grad:
             parameter.requires_grad = requires_grad
         for buffer, values in self._buffers:
@@ -55,9 +53,14 @@ class Snapshot:
                 buffer.data = values.to(buffer.device, copy=True)
 
 
-def _refill(mapping: dict[Any, Any], items: tuple[tuple[Any, Any], ...]) -> None:
+def _entries(mapping: dict[Any, Any]) -> dict[Any, Any]:
+    """A plain copy, whatever the mapping's class."""
+    return dict(mapping.items())
+
+
+def _refill(mapping: dict[Any, Any], items: dict[Any, Any]) -> None:
     """One that has not changed is left alone. It may be frozen, as diffusers' configs are."""
-    if [(key, id(value)) for key, value in mapping.items()] != [(key, id(value)) for key, value in items]:
+    if list(mapping) != list(items) or not all(map(is_, mapping.values(), items.values())):
         mapping.clear()
         mapping.update(items)
 
@@ -90,11 +93,15 @@ def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
 
 @contextmanager
 def full_precision(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Switches off the caller's autocast."""
-    with ExitStack() as stack:
-        for kind in {"cpu", *(device.type for device in devices)} - {"meta"}:
-            stack.enter_context(torch.autocast(kind, enabled=False))
+    """Switches off the caller's autocast. Each layer's hook comes here, so it must cost little."""
+    kinds = list(filter(torch.is_autocast_enabled, {"cpu", *(device.type for device in devices)} - {"meta"}))
+    try:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, False)
         yield
+    finally:
+        for kind in kinds:
+            torch.set_autocast_enabled(kind, True)
 
 
 def seeded_state(device: torch.device, seed: int) -> torch.Tensor:

@@ -60,7 +60,7 @@ def _coordinates(sums: MatrixSums, weight: Tensor) -> list[Tensor]:
     found = dict(summaries(list(sums.sketches.values()), target.device))
     inputs, outputs = (found.get(sums.sketches[need]) for need in (Need.INPUTS, Need.OUTPUTS))
     if inputs is None or outputs is None or inputs.is_faint or outputs.is_faint:
-        return [*Whitener.identity(target.d_in), torch.ones(()), torch.zeros(()), torch.zeros(())]
+        return [*Whitener.identity(target.d_in), *torch.tensor([1.0, 0, 0], device="cpu")]
     whitener = Whitener.of(inputs, POWER)
     gain = share_left(inputs, whitener).clamp(min=LEAST_REST).rsqrt()
     # The inputs' trace is weighted by ‖dy‖², and the outputs' trace is the sum of those weights.

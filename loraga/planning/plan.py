@@ -59,8 +59,7 @@ def make_plan(
         sums = estimate(
             subject, layers_to_read, dataloader, loss_fn or DEFAULT_LOSS, settings, topology, team
         )
-        # The recipes draw on the host, whichever device the caller has made the default.
-        with full_precision(target.device for target in subject.targets), torch.device("cpu"):
+        with full_precision(target.device for target in subject.targets):
             factors = all_factors(subject.targets, record.fingerprint, sums, settings, team)
             start_size = fit_to_scaling(factors, subject, RECIPES[settings.recipe])
             whitening = Whitening()

@@ -43,7 +43,7 @@ def _directions(direction: str, rank: int, generator: Generator) -> tuple[Tensor
     """Which of the first 2r singular vectors go to A0, and which to B0."""
     order = torch.arange(2 * rank)
     if direction == "random":
-        order = torch.randperm(2 * rank, generator=generator)
+        order = torch.randperm(2 * rank, generator=generator, device="cpu")
     return {
         "ArB2r": (order[:rank], order[rank:]),
         "A2rBr": (order[rank:], order[:rank]),

@@ -63,10 +63,10 @@ class Factors:
     singular_values: Tensor  # [2r] of the gradient, padded with zeros
     # How much the loss feels a step of rate 1, and how much a random change of 1 in each entry of the weight.
     # Both are squared, and in one unit of the recipe's choice. They set the rate.
-    sensitivity: Tensor = field(default_factory=lambda: torch.zeros(2))
+    sensitivity: Tensor = field(default_factory=lambda: torch.zeros(2, device="cpu"))
     whiteners: dict[Side, Whitener] = field(default_factory=dict)
     # How far the loss falls in a step of rate 1, if it is linear.
-    descent: Tensor = field(default_factory=lambda: torch.zeros(()))
+    descent: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu"))
 
     def with_steps_times(self, times: float) -> "Factors":
         """The measures for a step whose effect is that much larger."""
@@ -108,12 +108,13 @@ class Recipe(ABC):
 
     def fallback(self, matrix: Matrix) -> Factors:
         """LoRA's usual start, from our own generator. Its tensors have the shapes of those of `factors`."""
-        a, b = torch.zeros(matrix.rank, matrix.d_in), torch.zeros(matrix.d_out, matrix.rank)
+        a = torch.zeros(matrix.rank, matrix.d_in, device="cpu")
+        b = a.new_zeros(matrix.d_out, matrix.rank)
         if matrix.zero_side == "A":
             b.normal_(generator=matrix.generator)
         else:
             a.uniform_(-(matrix.d_in**-0.5), matrix.d_in**-0.5, generator=matrix.generator)
-        return Factors(a, b, torch.zeros(2 * matrix.rank))
+        return Factors(a, b, a.new_zeros(2 * matrix.rank))
 
 
 def gradient_rank(singular_values: Tensor) -> int:
@@ -137,5 +138,5 @@ def completed(basis: Tensor, width: int, generator: Generator) -> Tensor:
     known = basis.shape[1]
     if known == width:
         return basis
-    noise = torch.randn(len(basis), width - known, generator=generator).to(basis)
+    noise = torch.randn(len(basis), width - known, generator=generator, device="cpu").to(basis)
     return torch.cat([basis, orthonormal(torch.cat([basis, noise], 1))[:, known:]], 1)

@@ -54,7 +54,7 @@ class Whitened(Recipe):
             _whitener(inputs, matrix.d_in, STEP_POWER),
             _whitener(outputs, matrix.d_out, STEP_POWER),
         )
-        sensitivity, descent = torch.zeros(2), torch.zeros(())
+        sensitivity, descent = u.new_zeros(2), u.new_zeros(())
         if matrix.zero_side == "A":
             vectors, _ = leading_vectors(thin_svd_of_product(left, v), matrix.rank, matrix.generator)
             b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out) * _size_of_b(matrix)
