@@ -7,9 +7,8 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_module
 arms:
   lora: {method: lora, lr: 4.6e-4, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 4.6e-4, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
-  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 48}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
-  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 4}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 48}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}

@@ -5,13 +5,13 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_modules: [query, key, value, intermediate.dense, output.dense]}
 
 arms:
-  roberta: &chosen {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}}
-  roberta-halved: &halved {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
-  roberta-doubled: &doubled {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
+  roberta: &chosen {method: loraga, options: {recipe: whitened, iters: 8}}
+  roberta-halved: &halved {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
+  roberta-doubled: &doubled {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   bert: {<<: *chosen, setting: &bert {model: google-bert/bert-base-uncased}}
   bert-halved: {<<: *halved, setting: *bert}
   bert-doubled: {<<: *doubled, setting: *bert}
-  bert-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 4}, setting: *bert}
+  bert-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}, setting: *bert}
   xlm: {<<: *chosen, setting: &xlm {model: FacebookAI/xlm-roberta-base}}
   xlm-halved: {<<: *halved, setting: *xlm}
   xlm-doubled: {<<: *doubled, setting: *xlm}

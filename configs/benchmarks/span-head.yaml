@@ -9,8 +9,7 @@ arms:
   lora-betas: {method: lora, lr: 1e-3, betas: [[0.6, 0.95], [0.8, 0.975]], seeds: [0, 1, 2]}
   lora-head-first:
     {method: lora-fast-head, lr: 1e-3, betas: [[0.6, 0.95]], options: {ratio: 3, head_first: true}, seeds: [0, 1, 2]}
-  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
-  one-rate: &one-rate {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true}, seeds: [0, 1, 2]}
-  whitened-half: {<<: *one-rate, setting: {steps: 48}}
-  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 2}}
-  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, one_rate: true, rate_times: 0.5}}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 48}}
+  rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
+  rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
