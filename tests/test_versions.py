@@ -3,11 +3,13 @@
 import json
 
 import pytest
+import torch
 import transformers as hf
 from peft import get_peft_model
 
 import loraga
 from loraga.cli.main import main
+from loraga.compat.torch_versions import uses_tf32
 from tests import oracle, tiny
 from tests.life import check_life
 from tests.trainers import trainer_for
@@ -61,3 +63,13 @@ def test_the_train_command(model_folder, tmp_path):
     oracle.assert_close(
         tiny.logits(merged), tiny.logits(oracle.stock_load(tiny.llama(vocab_size=260), tmp_path / "out"))
     )
+
+
+def test_tf32_is_read_from_torch_s_switch():
+    gpu, host = torch.device("cuda"), torch.device("cpu")
+    assert not uses_tf32(gpu)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        assert uses_tf32(gpu) and not uses_tf32(host)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False

@@ -41,6 +41,7 @@ class Terrain:
     feature_steepness: float = 0  # see `planning.factors.feature_steepness`
     start_size: float = 1  # see `planning.scaling`
     descent: float = 0  # see `planning.factors.descent`
+    head_alignment: float = 0  # see `planning.head.HeadMeasures`
 
     def unit_rate(self, layers: int) -> float:
         """The rate at which a step disturbs the loss as a change of each weight by its own size would, if the

@@ -31,3 +31,11 @@ def forget_unfinished_pass(root: Any) -> None:
     """For FSDP2's root. An older torch clears this itself at the end of the next backward pass."""
     if hasattr(root, "reset_iter_state"):
         root.reset_iter_state()
+
+
+def uses_tf32(device: torch.device) -> bool:
+    """For fp32 matrix products. Once torch 2.9's switch has been set, reading the older one raises."""
+    if device.type != "cuda":
+        return False
+    matmul = torch.backends.cuda.matmul
+    return matmul.fp32_precision == "tf32" if hasattr(matmul, "fp32_precision") else matmul.allow_tf32

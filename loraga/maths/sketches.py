@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from loraga.compat.torch_versions import uses_tf32
 from loraga.maths.lowrank import in_double
 from loraga.maths.terms import Term
 
@@ -67,7 +68,13 @@ class Sketch(ABC):
     def store(self, state: list[Tensor], term: Term) -> None:
         for ours, new in zip(self.state, state, strict=True):
             ours.copy_(new)
-        self.unsettled = max(torch.finfo(term.like.dtype).eps, torch.finfo(torch.float32).eps) / 2
+        self.unsettled = max(product_epsilon(term.like), torch.finfo(torch.float32).eps) / 2
+
+
+def product_epsilon(like: Tensor) -> float:
+    """TF32 keeps as many bits as fp16 does."""
+    is_tf32 = like.dtype == torch.float32 and uses_tf32(like.device)
+    return torch.finfo(torch.float16 if is_tf32 else like.dtype).eps
 
 
 def stacks_of(sketches: Iterable[Sketch]) -> list[list[Sketch]]:

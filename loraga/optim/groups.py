@@ -55,7 +55,8 @@ class Groups:
         can_choose = self._is_whitened and record.report and record.terrain and record.terrain.steepness
         self._rates = WhitenedRates(subject, steps, batches_per_step) if can_choose else None
         has_head = bool(self._terrain and self._terrain.feature_steepness)
-        self._behind_a_head = [has_head and kind == "factors" for kind in self._kinds]
+        has_a_new_head = has_head and not (self._rates and self._rates.has_a_trained_head)
+        self._behind_a_head = [has_a_new_head and kind == "factors" for kind in self._kinds]
 
     def peaks(self, peak: float) -> list[float]:
         """Where the factors' chosen one is `peak`."""

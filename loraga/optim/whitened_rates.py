@@ -26,7 +26,9 @@ SMALL_DESCENT, MOST_DESCENT = 0.4, 1.3
 LEAST_SHARE_FOR_DESCENT = 1 / 8
 # Of the usual rate. No model that FEATURE_STEP was fitted on gets less. Others can look far steeper than
 # they are, as they do where the head is already trained or the loss goes mostly past it.
-LEAST_BEHIND_A_HEAD, LEAST_IN_A_SEGMENTER = 0.5, 1
+LEAST_BEHIND_A_HEAD, LEAST_IN_A_SEGMENTER, LEAST_BEHIND_A_TRAINED_HEAD = 0.5, 1, 2
+# Random heads were measured at 0.8 to 1.3, and trained ones at 8 to 20.
+ALIGNMENT_OF_A_TRAINED_HEAD = 4
 # Neighbouring pixels say the same, so their many labels do not average out a head's noise.
 SHARE_FOR_A_SEGMENTER_S_HEAD = 0.3
 # One step may change a row of A by this much, where the row starts at its usual length of 0.45 or less.
@@ -84,6 +86,11 @@ class WhitenedRates:
         share = SHARE_FOR_A_SEGMENTER_S_HEAD if self._is_a_segmenter else 1
         return share * HEAD_STEP * self._for_run / self._terrain.head_steepness
 
+    @property
+    def has_a_trained_head(self) -> bool:
+        """Where BatchNorm trains the rate is near a cliff, so the longer warm-up stays."""
+        return self._terrain.head_alignment > ALIGNMENT_OF_A_TRAINED_HEAD and not self._training_norms
+
     @cached_property
     def _by_steepness(self) -> float:
         normed = self._under_batch_norm()
@@ -121,6 +128,7 @@ class WhitenedRates:
         # Through a random head, the steepness says little of what a model bears.
         if terrain.feature_steepness:
             least = LEAST_IN_A_SEGMENTER if self._is_a_segmenter else LEAST_BEHIND_A_HEAD
+            least = LEAST_BEHIND_A_TRAINED_HEAD if self.has_a_trained_head else least
             rate = max(FEATURE_STEP / terrain.feature_steepness, least * rate)
         rank = median(target.rank for target in targets)
         return rate * min(1, RANK / rank) ** 0.25 * math.sqrt(min(1, WIDTH / self._width))

@@ -34,37 +34,46 @@ class HeadMeasures(NamedTuple):
     # How much it feels noise in the head's inputs that is as large as they differ between rows, in the unit
     # of `Factors.sensitivity`.
     sensitivity: float
+    # How many times more of its last layer's weight reads the inputs' leading directions than chance would
+    # have it. A random head's is near 1. It is 0 for a convolution.
+    alignment: float
 
 
 def whiten_head(layers: list[MatrixSums], whitening: Whitening, team: Team) -> HeadMeasures:
     """Adds the layers to `whitening`."""
-    reaches, sensitivities = [], []
+    reaches, sensitivities, alignments = [], [], []
     for sums in layers:
         ours = _coordinates(sums, dense_blocks(sums.target)[0])
-        basis, shrink, gain, reach, sensitivity = map(torch.clone, broadcast_all(ours, sums.owner, team))
+        basis, shrink, gain, measures = map(torch.clone, broadcast_all(ours, sums.owner, team))
+        reach, sensitivity, alignment = measures.tolist()
         whitening.put_head(sums.target, Whitener(basis[None], shrink[None]), gain)
         if reach:
-            reaches.append(float(reach))
-            sensitivities.append(float(sensitivity))
+            reaches.append(reach)
+            sensitivities.append(sensitivity)
+            alignments.append(alignment if sums.target.is_linear else 0)
     if not reaches:
-        return HeadMeasures(0, 0)
+        return HeadMeasures(0, 0, 0)
     classes = min(MOST_CLASSES, *(sums.target.d_out for sums in layers))
     # The layers' steps add up, and the first layer is the one that reads the backbone.
-    return HeadMeasures(len(reaches) * max(reaches) / math.sqrt(classes), sensitivities[0])
+    return HeadMeasures(len(reaches) * max(reaches) / math.sqrt(classes), sensitivities[0], alignments[-1])
 
 
 def _coordinates(sums: MatrixSums, weight: Tensor) -> list[Tensor]:
-    """The whitener; the gain with which its step moves the outputs as far as a plain one; how far that is;
-    and the sensitivity to its inputs. On a rank that does not hold the sums, only the shapes count."""
+    """The whitener; the gain with which its step moves the outputs as far as a plain one; and three
+    measures: how far that is, the sensitivity to its inputs, and the alignment with them. On a rank that does
+    not hold the sums, only the shapes count."""
     target = sums.target
     found = dict(summaries(list(sums.sketches.values()), target.device))
     inputs, outputs = (found.get(sums.sketches[need]) for need in (Need.INPUTS, Need.OUTPUTS))
     if inputs is None or outputs is None or inputs.is_faint or outputs.is_faint:
-        return [*Whitener.identity(target.d_in), *torch.tensor([1.0, 0, 0], device="cpu")]
+        return [*Whitener.identity(target.d_in), torch.ones((), device="cpu"), torch.zeros(3, device="cpu")]
     whitener = Whitener.of(inputs, POWER)
     gain = share_left(inputs, whitener).clamp(min=LEAST_REST).rsqrt()
     # The inputs' trace is weighted by ‖dy‖², and the outputs' trace is the sum of those weights.
     reach = (target.d_in * inputs.trace / outputs.trace).sqrt()
     unshared = torch.maximum(inputs.trace - inputs.values[0], LEAST_SPREAD * inputs.trace)
     spread = unshared / outputs.trace / target.d_in
-    return [*whitener, gain, reach, spread * variance_along(outputs, weight.T.to(spread))]
+    weight = weight.to(spread)
+    by_chance = weight.square().sum() * len(inputs.values) / target.d_in
+    alignment = ((weight @ inputs.vectors).square().sum() / by_chance).nan_to_num(0)
+    return [*whitener, gain, torch.stack([reach, spread * variance_along(outputs, weight.T), alignment])]

@@ -84,6 +84,7 @@ def make_plan(
         ranks=team.size // len(topology.same_data),
         labels=tally.labels / tally.used,
         head_steepness=head.steepness,
+        head_alignment=head.alignment,
         feature_steepness=feature_steepness(factors, head.sensitivity),
         start_size=start_size,
         descent=descent(factors, tally),

@@ -10,6 +10,7 @@ from loraga.adapter.split.offset import rounding_warning
 from loraga.checkpoint.fingerprint import Sample
 from loraga.checkpoint.record import Record
 from loraga.checkpoint.sizes import resized, unscaled
+from loraga.compat.torch_versions import uses_tf32
 from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
@@ -59,7 +60,9 @@ def check_offset(subject: Subject, settings: Settings) -> None:
     dtypes = {target.weight.dtype for target in subject.targets}
     dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds - {"meta"} if torch.is_autocast_enabled(kind)}
     dtypes |= fsdp_dtypes(subject.runner)
-    if coarse := dtypes & {torch.float16, torch.bfloat16}:
+    coarse: list[torch.dtype | str] = ["TF32"] * any(uses_tf32(target.device) for target in subject.targets)
+    coarse += dtypes & {torch.float16, torch.bfloat16}
+    if coarse:
         if settings.strict:
             raise LoraGAError(rounding_warning(coarse.pop()))
         warn(rounding_warning(coarse.pop()))

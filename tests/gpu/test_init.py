@@ -59,6 +59,11 @@ def test_lora_ga_captures_the_gradient_in_every_precision(precision, data):
         oracle.assert_close(a @ a.T / a[0].square().sum(), torch.eye(len(a), dtype=a.dtype), 2e-3)
 
 
+def test_tf32_s_rounding_is_not_amplified_where_the_gradient_s_rank_is_low():
+    data = tiny.batches(1) * 40
+    assert oracle.worst_capture(in_precision("tf32", data), tiny.llama(**WIDER), data) >= 0.9999
+
+
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_the_whitened_init_is_the_host_s_in_every_precision(precision):
     data = tiny.batches(8, rows=16, length=32)
@@ -70,12 +75,20 @@ def test_the_whitened_init_is_the_host_s_in_every_precision(precision):
     assert torch.tensor(list(map(oracle.overlap, *starts))).mean() > 0.97
 
 
+def test_weights_mode_names_tf32_s_rounding(batches):
+    model = tiny.initialised(tiny.llama().cuda(), offset="weights", strict=True)
+    with tf32():
+        with pytest.warns(loraga.LoraGAWarning, match="to TF32"):
+            model(batches[0]["input_ids"].cuda())
+        with pytest.raises(loraga.LoraGAError, match="to TF32"):
+            tiny.initialised(tiny.llama().cuda(), offset="weights", strict=True)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
-@pytest.mark.parametrize("precision", ["weights float32", "tf32"])
-def test_a_gradient_of_low_rank_is_reported_as_that(precision, recipe):
+def test_a_gradient_of_low_rank_is_reported_as_that(recipe):
     data = tiny.batches(1, rows=1, length=4) * 2  # three supervised tokens
     with pytest.warns(loraga.LoraGAWarning, match="rank is below"):
-        layers = loraga.report(in_precision(precision, data, recipe=recipe)).layers
+        layers = loraga.report(in_precision("weights float32", data, recipe=recipe)).layers
     assert max(len(layer.singular_values) for layer in layers) == 3
 
 

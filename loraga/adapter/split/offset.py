@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from transformers.pytorch_utils import Conv1D
 
 from loraga.adapter.split.containers import frozen_half, split_of, splits_of
+from loraga.compat.torch_versions import uses_tf32
 from loraga.distributed.sharding import local, local_indices
 from loraga.model.kinds import target_of
 from loraga.model.targets import Target
@@ -76,7 +77,7 @@ def move_into_weights(target: Target, undo: ExitStack | None = None) -> None:
     _shift_to(target, target.scaling)
 
 
-def rounding_warning(dtype: torch.dtype) -> str:
+def rounding_warning(dtype: torch.dtype | str) -> str:
     return (
         f'offset="weights" rounds the offset weights to {dtype}, so the model starts, and unloads, only '
         'close to the base model. offset="adapter" is exact.'
@@ -128,8 +129,9 @@ def _add_back(layer: Any, args: Any, kwargs: Any, y: Tensor) -> Tensor:
     for adapter, split in splits_of(layer).items():
         if not split.in_weights:
             continue
-        if y.element_size() < 4 and not torch.compiler.is_compiling():  # autocast, FSDP or a later cast
-            split.status.warn_once(rounding_warning(y.dtype))
+        is_cast = y.element_size() < 4  # by autocast, by FSDP or after the init
+        if not torch.compiler.is_compiling() and (is_cast or uses_tf32(y.device)):
+            split.status.warn_once(rounding_warning(y.dtype if is_cast else "TF32"))
         if names is None:
             running = adapter in layer.active_adapters and not layer.disable_adapters
             excess = split.in_weights - running * layer.scaling[adapter]
