@@ -1,4 +1,4 @@
-# A reranker, whose head is already trained. This model is kept out of all tuning.
+# A reranker, whose head is already trained.
 setting:
   {task: reranking, model: cross-encoder/ms-marco-MiniLM-L6-v2, batch_size: 16, micro_batch: 16, steps: 48,
    tune_rows: 384, test_rows: 512, longest: 40}
