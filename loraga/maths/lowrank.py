@@ -12,8 +12,8 @@ BASIS_NUDGE = 2e-8
 EVENING_STEPS = 4
 # For `separated`: after this many, a projection onto the rows is as exact as fp32 allows.
 SWEEPS_FOR_A_BASIS = 8
-# Up to this size the host finds a matrix's eigenpairs sooner than a GPU does.
-SMALL_SIDE = 256
+# Up to this many columns, a Gram matrix is small enough to leave to the host.
+THIN = 256
 
 
 class Spectrum(NamedTuple):
@@ -126,17 +126,24 @@ def svd_of_product(left: Tensor, right: Tensor) -> Spectrum:
 
 
 def falling_eigenpairs(symmetric: Tensor) -> tuple[Tensor, Tensor]:
-    """The vectors and the values, of a matrix that is positive but for rounding."""
-    values, vectors = torch.linalg.eigh(
-        in_double(symmetric.cpu() if symmetric.shape[-1] <= SMALL_SIDE else symmetric)
-    )
+    """The vectors and the values of a small matrix that is positive but for rounding. The host finds them."""
+    values, vectors = torch.linalg.eigh(symmetric.cpu().double())
     return vectors.flip(-1).to(symmetric), values.flip(-1).clamp(min=0).to(symmetric)
 
 
+def square_core(columns: Tensor) -> Tensor:
+    """A [k, k] matrix with the singular values and the right vectors of fp32 [d, k] columns."""
+    if columns.shape[-1] > THIN:
+        return torch.linalg.qr(columns, mode="r").R
+    rows = in_double(columns.mT)
+    v, squares = falling_eigenpairs(rows @ rows.mT)
+    return (v * squares.sqrt()[..., None, :]).mT.to(columns)
+
+
 def thin_svd(columns: Tensor) -> Spectrum:
-    """Of fp32 [d, k] columns, from their Gram matrix in fp64. A GPU takes a whole stack of these at once, and
-    its own SVD would take them one by one. Where `s` is rounding noise, `u` is not orthonormal."""
-    if columns.shape[-1] > SMALL_SIDE:
+    """Of fp32 [d, k] columns, from their Gram matrix in fp64. That takes two products for a whole stack,
+    where an SVD would take the matrices one by one. Where `s` is rounding noise, `u` is not orthonormal."""
+    if columns.shape[-1] > THIN:
         return svd(columns)
     rows = in_double(columns.mT)
     v, squares = falling_eigenpairs(rows @ rows.mT)
@@ -147,6 +154,8 @@ def thin_svd(columns: Tensor) -> Spectrum:
 
 def thin_svd_of_product(left: Tensor, right: Tensor) -> Spectrum:
     """As `svd_of_product`, but where `s` is rounding noise the vectors are not orthonormal."""
+    if left.shape[-1] > THIN:
+        return svd_of_product(left, right)
     basis, lengths, turn = thin_svd(left)
     v, s, core = thin_svd(((turn * lengths[..., None, :]).mT @ right.mT).mT)
     return Spectrum(basis @ core, s, v)

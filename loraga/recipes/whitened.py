@@ -11,7 +11,14 @@ import torch
 from torch import Generator, Tensor
 
 from loraga.maths.covariance import Eigenpairs
-from loraga.maths.lowrank import Spectrum, orthonormal, thin_svd, thin_svd_of_product, with_fixed_signs
+from loraga.maths.lowrank import (
+    Spectrum,
+    orthonormal,
+    square_core,
+    thin_svd,
+    thin_svd_of_product,
+    with_fixed_signs,
+)
 from loraga.maths.whitening import Whitener, share_left, variance_along
 from loraga.recipes.recipe import (
     RANK_TOLERANCE,
@@ -59,8 +66,7 @@ class Whitened(Recipe):
             vectors, _ = leading_vectors(thin_svd_of_product(left, v), matrix.rank, matrix.generator)
             b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out) * _size_of_b(matrix)
         elif inputs is not None and outputs is not None:
-            _, lengths, turn = thin_svd(left)
-            a = ROW_LENGTH * _rows_of_a((turn * lengths).T @ v.T, inputs, matrix)
+            a = ROW_LENGTH * _rows_of_a(square_core(left) @ v.T, inputs, matrix)
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
             to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
             sensitivity = torch.stack([to_a_step, inputs.trace])

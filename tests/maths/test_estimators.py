@@ -10,11 +10,14 @@ from loraga.maths.covariance import InputCovariance, OutputCovariance
 from loraga.maths.estimators import Exact, RoughStreaming, Streaming
 from loraga.maths.lowrank import (
     SWEEPS_FOR_A_BASIS,
+    THIN,
     Spectrum,
     basis_of,
     separated,
+    square_core,
     svd,
     svd_of_product,
+    thin_svd,
     thin_svd_of_product,
     with_fixed_signs,
 )
@@ -113,6 +116,17 @@ def test_the_thin_svd_is_exact_down_to_fp32_s_rounding(seed, decades, rank, expo
     kept = gradient_rank(s)
     for vectors in (u[:, :kept], v[:, :kept]):
         oracle.assert_close(vectors.T @ vectors, torch.eye(kept).double(), 1e-4)
+
+
+@pytest.mark.parametrize("width", [THIN, THIN + 1])
+def test_a_matrix_is_decomposed_alike_on_either_side_of_thin(width):
+    torch.manual_seed(0)
+    left, right = torch.randn(2, 400, width) / 20
+    core = square_core(left)
+    oracle.assert_close(core.T @ core, left.T @ left)
+    for (u, s, v), true in ((thin_svd(left), left), (thin_svd_of_product(left, right), left @ right.T)):
+        oracle.assert_close(s, torch.linalg.svdvals(true)[:width])
+        oracle.assert_close(u * s @ v.T, true)
 
 
 @given(seeds, st.floats(0, 8), st.integers(-30, 30))
