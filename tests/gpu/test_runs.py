@@ -9,7 +9,7 @@ from trl import SFTConfig, SFTTrainer
 
 import loraga
 from tests import oracle, tiny
-from tests.model.test_quantised import dequantised
+from tests.quantised import dequantised
 from tests.trainers import QUIET, ROWS, trainer_for
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore:MatMul8bitLt")]

@@ -1,6 +1,5 @@
 """Real bitsandbytes and torchao layers, on the CPU."""
 
-import bitsandbytes as bnb
 import pytest
 import torch
 from peft import get_peft_model, prepare_model_for_kbit_training
@@ -11,6 +10,7 @@ import loraga
 from loraga.model.kinds import find_targets
 from loraga.model.weights import sample_target
 from tests import oracle, tiny
+from tests.quantised import dequantised
 
 CONFIGS = {
     "nf4": lambda: BitsAndBytesConfig(
@@ -35,22 +35,6 @@ def load(folder, kind):
     return LlamaForCausalLM.from_pretrained(
         folder, quantization_config=CONFIGS[kind](), device_map="cpu"
     ).train()
-
-
-def dequantised(model):
-    """A full-precision model with the weights that the quantised one computes with."""
-    plain = tiny.llama()
-    for name, module in model.named_modules():
-        if name.endswith("_proj"):
-            weight = module.weight
-            if isinstance(module, bnb.nn.Linear4bit):
-                values = bnb.functional.dequantize_4bit(weight.data, weight.quant_state)
-            elif isinstance(module, bnb.nn.Linear8bitLt):
-                values = weight.data * weight.SCB[:, None] / 127
-            else:
-                values = weight.dequantize()
-            plain.get_submodule(name).weight.data = values.float()
-    return plain
 
 
 def stored(model):
