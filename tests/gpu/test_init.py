@@ -140,5 +140,5 @@ def test_a_device_map_over_two_gpus(batches, tmp_path):
     tiny.llama().save_pretrained(tmp_path)
     places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.layers.0": 0}
     places |= {"model.layers.1": 1, "model.norm": 1, "lm_head": 1}
-    model = tiny.initialised(LlamaForCausalLM.from_pretrained(tmp_path, device_map=places))
+    model = tiny.initialised(LlamaForCausalLM.from_pretrained(tmp_path, device_map=places, use_kernels=False))
     assert oracle.worst_capture(model, tiny.llama(), batches) >= 0.99

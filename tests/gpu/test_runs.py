@@ -31,7 +31,10 @@ def logits(model):
 
 def quantised(folder, kind):
     config = BitsAndBytesConfig(**QUANTISED[kind])
-    return LlamaForCausalLM.from_pretrained(folder, quantization_config=config, device_map="cuda")
+    # Where the `kernels` package is installed, a load onto a GPU would otherwise need the Hub.
+    return LlamaForCausalLM.from_pretrained(
+        folder, quantization_config=config, device_map="cuda", use_kernels=False
+    )
 
 
 def trained(model, data):
