@@ -113,7 +113,9 @@ def _inverse_lengths(squares: Tensor) -> Tensor:
 def svd(matrix: Tensor) -> Spectrum:
     if matrix.shape[-2] < matrix.shape[-1]:  # LAPACK is up to three times as fast on a tall one
         return Spectrum(*reversed(svd(matrix.mT)))
-    u, s, vh = torch.linalg.svd(matrix, full_matrices=False)
+    # CUDA's default is Jacobi's method, which is less exact.
+    driver = "gesvd" if matrix.is_cuda and torch.version.cuda else None
+    u, s, vh = torch.linalg.svd(matrix, full_matrices=False, driver=driver)
     return Spectrum(u, s, vh.mT)
 
 
