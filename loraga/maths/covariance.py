@@ -25,14 +25,16 @@ UNDERFLOW, LEAST_TRACE = 1e-35, 1e-28
 
 
 class Eigenpairs(NamedTuple):
+    """Of one covariance, or of a stack."""
+
     vectors: Tensor  # [d, k]
     values: Tensor  # [k], falling
     trace: Tensor
 
     @property
-    def is_faint(self) -> bool:
+    def is_faint(self) -> Tensor:
         """So that underflow has spoiled it."""
-        return not self.trace > LEAST_TRACE
+        return ~(self.trace > LEAST_TRACE)
 
 
 def kept_eigenpairs(length: int) -> int:

@@ -29,9 +29,9 @@ class Whitener(NamedTuple):
         """At power 1 the leading directions end with twice the variance of the others. With `leading`, only
         so many are shrunk, and only towards the next."""
         level = mean_of_the_rest(pairs)
-        if leading is not None and leading < len(pairs.values):
-            level = torch.maximum(level, pairs.values[leading])
-        excess = (pairs.values / level).clamp(min=1)
+        if leading is not None and leading < pairs.values.shape[-1]:
+            level = torch.maximum(level, pairs.values[..., leading])
+        excess = (pairs.values / level[..., None]).clamp(min=1)
         return cls(pairs.vectors, ((1 + excess) / 2) ** (-power / 2) - 1)
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -44,16 +44,18 @@ class Whitener(NamedTuple):
 
 
 def mean_of_the_rest(pairs: Eigenpairs) -> Tensor:
-    rest = torch.maximum(pairs.trace - pairs.values.sum(), LEAST_REST * pairs.trace)
-    return (rest / max(1, len(pairs.vectors) - len(pairs.values))).clamp(min=torch.finfo(rest.dtype).tiny)
+    length, kept = pairs.vectors.shape[-2:]
+    rest = torch.maximum(pairs.trace - pairs.values.sum(-1), LEAST_REST * pairs.trace)
+    return (rest / max(1, length - kept)).clamp(min=torch.finfo(rest.dtype).tiny)
 
 
 def variance_along(pairs: Eigenpairs, rows: Tensor) -> Tensor:
     """`trace(rows · M · rowsᵀ)`."""
     rest = mean_of_the_rest(pairs)
-    return ((rows @ pairs.vectors).square() * (pairs.values - rest)).sum() + rest * rows.square().sum()
+    excess = (rows @ pairs.vectors).square() * (pairs.values - rest[..., None])[..., None, :]
+    return excess.sum((-2, -1)) + rest * rows.square().sum((-2, -1))
 
 
 def share_left(pairs: Eigenpairs, whitener: Whitener) -> Tensor:
     """The share of the covariance's trace that is left after whitening."""
-    return (1 - (pairs.values * (1 - (1 + whitener.shrink) ** 2)).sum() / pairs.trace).clamp(min=0)
+    return (1 - (pairs.values * (1 - (1 + whitener.shrink) ** 2)).sum(-1) / pairs.trace).clamp(min=0)

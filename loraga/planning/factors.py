@@ -1,10 +1,7 @@
 """From the sums to every block's factors: each rank does its share, and then all have them all."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator
 from statistics import median
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,15 +9,14 @@ from torch import Tensor
 from loraga.checkpoint.fingerprint import Sample
 from loraga.distributed.reduce import broadcast_all
 from loraga.distributed.team import Team
-from loraga.maths.covariance import Eigenpairs
-from loraga.maths.sketches import summaries
 from loraga.model import weights
 from loraga.model.targets import Target
 from loraga.recipes import RECIPES
-from loraga.recipes.recipe import Factors, Matrix, Need, Statistics
+from loraga.recipes.recipe import Factors, Matrix, Need
 from loraga.settings import Settings
 from loraga.statistics.estimate import Estimate
 from loraga.statistics.passes import Tally, progress_bar
+from loraga.statistics.stacks import stacked_statistics
 from loraga.statistics.sums import MatrixSums
 
 FactorsByBlock = dict[tuple[Target, int], Factors]
@@ -45,18 +41,17 @@ def all_factors(
     ours = [sums for sums in estimate.matrices if sums.owner == team.rank]
     values = _weight_values(estimate.matrices, team) if Need.WEIGHT in recipe.needs(settings) else {}
     with progress_bar("SVD", len(ours), settings.progress and team.rank == 0) as bar:
-        for sums, statistics in _statistics(ours, estimate, values):
-            if statistics.has_gradient:
-                factors = recipe.factors(matrix(sums.target, sums.index), statistics, settings)
-                found[sums.target, sums.index] = factors.with_tensors([t.cpu() for t in factors.tensors()])
-            bar.update()
+        for stack, statistics in stacked_statistics(ours, estimate.tally, values, bar.update):
+            keys = [(sums.target, sums.index) for sums in stack]
+            factors = recipe.factors([matrix(*key) for key in keys], statistics, settings)
+            found.update(zip(keys, factors, strict=True))
 
     if team.size > 1:
         team.share()
         for sums in estimate.matrices:
-            factors = found[sums.target, sums.index]
-            shared = broadcast_all(factors.tensors(), sums.owner, team)
-            found[sums.target, sums.index] = factors.with_tensors(shared)
+            own = found[sums.target, sums.index]
+            shared = broadcast_all(own.tensors(), sums.owner, team)
+            found[sums.target, sums.index] = own.with_tensors(shared)
     balanced = recipe.balanced([matrix(*block) for block in found], list(found.values()))
     return dict(zip(found, balanced, strict=True))
 
@@ -86,27 +81,6 @@ def descent(factors: FactorsByBlock, tally: Tally) -> float:
     seems to be one that ends at zero, as a cross-entropy does and a policy gradient's does not."""
     fall = sum(float(found.descent) for found in factors.values())
     return fall / (tally.loss / tally.weight) if tally.loss > 0 and not tally.negative else 0
-
-
-def _statistics(
-    matrices: list[MatrixSums], estimate: Estimate, weight_values: dict[MatrixSums, Tensor]
-) -> Iterator[tuple[MatrixSums, Statistics]]:
-    """The gradients come one stack at a time, since an exact one's SVD is large."""
-    to_mean = 1 / estimate.tally.weight
-    by_device = defaultdict(list)
-    for sums in matrices:
-        by_device[sums.target.device].append(sums)
-    for device, group in by_device.items():
-        others = [sketch for sums in group for need, sketch in sums.sketches.items() if need != Need.GRADIENT]
-        covariances: dict[Any, Eigenpairs] = dict(summaries(others, device))
-        by_gradient = {sums.sketches[Need.GRADIENT]: sums for sums in group}
-        for sketch, spectrum in summaries(list(by_gradient), device):
-            sums = by_gradient[sketch]
-            inputs, outputs = (
-                covariances.pop(sums.sketches.get(n), None) for n in (Need.INPUTS, Need.OUTPUTS)
-            )
-            mean = spectrum._replace(s=spectrum.s * to_mean)
-            yield sums, Statistics(mean, inputs, outputs, weight_values.get(sums))
 
 
 def _weight_values(matrices: list[MatrixSums], team: Team) -> dict[MatrixSums, Tensor]:

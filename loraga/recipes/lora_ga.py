@@ -17,24 +17,27 @@ class LoraGA(Recipe):
     def needs(self, settings: Settings) -> set[Need]:
         return {Need.GRADIENT, Need.WEIGHT} if settings.scale == "weightS" else {Need.GRADIENT}
 
-    def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
-        for_a, for_b = _directions(settings.direction, matrix.rank, matrix.generator)
-        u, v = leading_vectors(statistics.gradient, 2 * matrix.rank, matrix.generator)
-        values = leading_values(statistics.gradient, 2 * matrix.rank)
-        norm = _norm(matrix, statistics, settings)
-        # With no covariances, the gradient's size says only how much this layer counts beside the others.
-        sensitivity = values[0] ** 2 * values.new_tensor(
-            [(matrix.scaling * norm) ** 2 * matrix.rank, matrix.d_in]
-        )
-        return Factors((norm * v[:, for_a].T).contiguous(), norm * u[:, for_b], values, sensitivity)
+    def factors(self, matrices: list[Matrix], statistics: Statistics, settings: Settings) -> list[Factors]:
+        rank, gradient = matrices[0].rank, statistics.gradient
+        directions = [_directions(settings.direction, rank, matrix.generator) for matrix in matrices]
+        left, right = (vectors.cpu() for vectors in leading_vectors(gradient, 2 * rank, matrices))
+        values, found = leading_values(gradient, 2 * rank).cpu(), []
+        for number, (matrix, (for_a, for_b)) in enumerate(zip(matrices, directions, strict=True)):
+            of_weight = None if statistics.weight_values is None else statistics.weight_values[number]
+            norm = _norm(matrix, of_weight, settings)
+            a, b = (norm * right[number, :, for_a].T).contiguous(), norm * left[number, :, for_b]
+            # With no covariances, the gradient's size says only how much this layer counts beside the others.
+            sizes = values.new_tensor([(matrix.scaling * norm) ** 2 * rank, matrix.d_in])
+            found.append(Factors(a, b, values[number], values[number, 0] ** 2 * sizes))
+        return found
 
 
-def _norm(matrix: Matrix, statistics: Statistics, settings: Settings) -> float:
+def _norm(matrix: Matrix, weight_values: Tensor | None, settings: Settings) -> float:
     """Of every row of A0 and column of B0."""
-    if statistics.weight_values is None:
+    if weight_values is None:
         stable = matrix.d_out**0.25 / math.sqrt(settings.gamma)
         return {"stable": stable, "unit": 1.0, "gd": 1 / matrix.scaling}[settings.scale]
-    if norm := float((statistics.weight_values / matrix.scaling).sqrt().mean()):
+    if norm := float((weight_values / matrix.scaling).sqrt().mean()):
         return norm
     raise LoraGAError(f'{matrix.name} is zero, so scale="weightS" is too. Use scale="stable".')
 

@@ -1,9 +1,12 @@
-"""What a recipe is given, and what it returns. Recipes see tensors only: no modules, hooks or files."""
+"""What a recipe is given, and what it returns. Recipes see tensors only: no modules, hooks or files.
+
+They take a stack of like matrices at a time, since a GPU would spend longer on the calls than on the work.
+"""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Generator, Tensor
@@ -39,9 +42,8 @@ class Matrix:
     entry_size: float | None  # of the base weight, roughly; known for an embedding, and for most others
 
 
-@dataclass(frozen=True)
-class Statistics:
-    """Those that the recipe did not ask for are None."""
+class Statistics(NamedTuple):
+    """Of one matrix, or of a stack. Those that the recipe did not ask for are None."""
 
     gradient: Spectrum  # of the mean over all batches
     inputs: Eigenpairs | None  # of Σ ‖dy‖² xᵀx; None for an embedding
@@ -49,9 +51,11 @@ class Statistics:
     weight_values: Tensor | None  # the weight's r largest singular values
 
     @property
-    def has_gradient(self) -> bool:
-        is_faint = any(pairs.is_faint for pairs in (self.inputs, self.outputs) if pairs is not None)
-        return bool(self.gradient.s[0] > 0) and not is_faint
+    def has_gradient(self) -> Tensor:
+        found = self.gradient.s[..., 0] > 0
+        for pairs in filter(None, (self.inputs, self.outputs)):
+            found &= ~pairs.is_faint
+        return found
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,11 @@ class Factors:
         whiteners = dict(zip(self.whiteners, map(Whitener, rest[::2], rest[1::2]), strict=True))
         return Factors(a, b, values, sensitivity, whiteners, descent)
 
+    def each_on_the_host(self) -> list["Factors"]:
+        """Of one whose tensors are stacks."""
+        stacks = (stack.cpu() for stack in self.tensors())
+        return [self.with_tensors(list(tensors)) for tensors in zip(*stacks, strict=True)]
+
 
 class Recipe(ABC):
     # Whether B·A starts away from zero. The layer is then split, with a frozen half that cancels it.
@@ -95,8 +104,9 @@ class Recipe(ABC):
     def needs(self, settings: Settings) -> set[Need]: ...
 
     @abstractmethod
-    def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
-        """Called only where there is a gradient, with room for `directions(rank)` on both sides."""
+    def factors(self, matrices: list[Matrix], statistics: Statistics, settings: Settings) -> list[Factors]:
+        """In host memory. The matrices share their shape, rank and zero side. Each has a gradient, and room
+        for `directions(rank)` on both sides."""
 
     def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
         """A last look at all of a model's starts together."""
@@ -117,24 +127,36 @@ class Recipe(ABC):
         return Factors(a, b, a.new_zeros(2 * matrix.rank))
 
 
+def _above_noise(singular_values: Tensor) -> Tensor:
+    return singular_values > RANK_TOLERANCE * singular_values[..., :1]
+
+
 def gradient_rank(singular_values: Tensor) -> int:
-    return int((singular_values > RANK_TOLERANCE * singular_values[0]).sum())
+    return int(_above_noise(singular_values).sum())
 
 
-def leading_values(spectrum: Spectrum, count: int) -> Tensor:
+def leading_values(spectra: Spectrum, count: int) -> Tensor:
     """Zeros stand for those that are missing, or are rounding noise."""
-    values = spectrum.s[: gradient_rank(spectrum.s[:count])]
-    return torch.nn.functional.pad(values, (0, count - len(values)))
+    values = spectra.s[:, :count]
+    return torch.nn.functional.pad(values * _above_noise(values), (0, count - values.shape[1]))
 
 
-def leading_vectors(spectrum: Spectrum, count: int, generator: Generator) -> tuple[Tensor, Tensor]:
-    """The left and the right ones. Directions that the spectrum lacks are drawn at random."""
-    u, _, v = with_fixed_signs(spectrum.leading(gradient_rank(spectrum.s[:count])))
-    return completed(u, count, generator), completed(v, count, generator)
+def leading_vectors(spectra: Spectrum, count: int, matrices: list[Matrix]) -> tuple[Tensor, Tensor]:
+    """The left and the right ones. Directions that a spectrum lacks are drawn at random."""
+    u, s, v = with_fixed_signs(spectra.leading(count))
+    ranks = _above_noise(s).sum(1).tolist()
+    return completed(u, ranks, count, matrices), completed(v, ranks, count, matrices)
 
 
-def completed(basis: Tensor, width: int, generator: Generator) -> Tensor:
-    """Orthonormal columns, filled up to `width` with random ones."""
+def completed(bases: Tensor, known: list[int], width: int, matrices: list[Matrix]) -> Tensor:
+    """Each basis's `known` orthonormal columns, filled up to `width` with its matrix's random ones."""
+    if min(known) == width:
+        return bases
+    stack = zip(bases, known, matrices, strict=True)
+    return torch.stack([_filled(basis[:, :count], width, matrix.generator) for basis, count, matrix in stack])
+
+
+def _filled(basis: Tensor, width: int, generator: Generator) -> Tensor:
     known = basis.shape[1]
     if known == width:
         return basis

@@ -8,7 +8,7 @@ from dataclasses import replace
 from statistics import median
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs
 from loraga.maths.lowrank import (
@@ -52,29 +52,30 @@ class Whitened(Recipe):
     def needs(self, settings: Settings) -> set[Need]:
         return {Need.GRADIENT, Need.INPUTS, Need.OUTPUTS}
 
-    def factors(self, matrix: Matrix, statistics: Statistics, settings: Settings) -> Factors:
-        (u, s, v), inputs, outputs = statistics.gradient, statistics.inputs, statistics.outputs
-        on_outputs = _whitener(outputs, matrix.d_out, OUTPUT_POWER)
-        left = on_outputs((u * (s / s[0])).T).T
-        a, b = u.new_zeros(matrix.rank, matrix.d_in), u.new_zeros(matrix.d_out, matrix.rank)
-        for_a, for_b = (
-            _whitener(inputs, matrix.d_in, STEP_POWER),
-            _whitener(outputs, matrix.d_out, STEP_POWER),
-        )
-        sensitivity, descent = u.new_zeros(2), u.new_zeros(())
-        if matrix.zero_side == "A":
-            vectors, _ = leading_vectors(thin_svd_of_product(left, v), matrix.rank, matrix.generator)
-            b = on_outputs(vectors.T).T * math.sqrt(matrix.d_out) * _size_of_b(matrix)
+    def factors(self, matrices: list[Matrix], statistics: Statistics, settings: Settings) -> list[Factors]:
+        (u, s, v), inputs, outputs, _ = statistics
+        count, like = len(matrices), matrices[0]
+        on_outputs = _whiteners(outputs, count, like.d_out, OUTPUT_POWER)
+        left = on_outputs((u * (s / s[:, :1])[:, None]).mT).mT
+        a, b = u.new_zeros(count, like.rank, like.d_in), u.new_zeros(count, like.d_out, like.rank)
+        for_a = _whiteners(inputs, count, like.d_in, STEP_POWER)
+        for_b = _whiteners(outputs, count, like.d_out, STEP_POWER)
+        sensitivity, descent = u.new_zeros(count, 2), u.new_zeros(count)
+        if like.zero_side == "A":
+            vectors, _ = leading_vectors(thin_svd_of_product(left, v), like.rank, matrices)
+            sizes = u.new_tensor([_size_of_b(matrix) for matrix in matrices])
+            b = on_outputs(vectors.mT).mT * math.sqrt(like.d_out) * sizes[:, None, None]
         elif inputs is not None and outputs is not None:
-            a = ROW_LENGTH * _rows_of_a(square_core(left) @ v.T, inputs, matrix)
+            a = ROW_LENGTH * _rows_of_a(square_core(left) @ v.mT, inputs, matrices)
+            scaling = u.new_tensor([matrix.scaling for matrix in matrices])
             # The traces of the empirical Fisher: of B in the step's coordinates, and of the weight.
-            to_a_step = matrix.scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
-            sensitivity = torch.stack([to_a_step, inputs.trace])
+            to_a_step = scaling**2 * variance_along(inputs, a) * share_left(outputs, for_b)
+            sensitivity = torch.stack([to_a_step, inputs.trace], 1)
             # B's step has r even singular values, and entries of size 1.
-            of_b = for_b(matrix.scaling * (a @ v * s) @ u.T)
-            descent = thin_svd(of_b.T).s.sum() * math.sqrt(matrix.d_out)
-        values = leading_values(statistics.gradient, 2 * matrix.rank)
-        return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b}, descent)
+            of_b = for_b(scaling[:, None, None] * (a @ v * s[:, None]) @ u.mT)
+            descent = thin_svd(of_b.mT).s.sum(1) * math.sqrt(like.d_out)
+        values = leading_values(statistics.gradient, 2 * like.rank)
+        return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b}, descent).each_on_the_host()
 
     def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
         """The layers that the loss feels most limit the rate for all, so each A is scaled half of the way to
@@ -102,31 +103,36 @@ def _size_of_b(matrix: Matrix) -> float:
     return matrix.entry_size or 1
 
 
-def _rows_of_a(gradient: Tensor, inputs: Eigenpairs, matrix: Matrix) -> Tensor:
+def _rows_of_a(gradients: Tensor, inputs: Eigenpairs, matrices: list[Matrix]) -> Tensor:
     """The mildly whitened rows, and then the fully whitened ones.
 
-    `gradient` is [k, d_in], with the whole gradient's singular values and right vectors.
+    Each of `gradients` is [k, d_in], with the whole gradient's singular values and right vectors.
     """
     mild, full = Whitener.of(inputs, INPUT_POWER, FEW_DIRECTIONS), Whitener.of(inputs, INPUT_POWER)
-    count = matrix.rank // 2
-    common = mild(_leading_rows(mild(gradient), count, gradient[:0], matrix.generator))
+    count = matrices[0].rank // 2
+    others = matrices[0].rank - count
+    common = mild(_leading_rows(mild(gradients), count, gradients[:, :0], matrices))
     # The other rows come from what those leave of the gradient, so that no row repeats another.
-    taken = orthonormal(full.power(-1)(common).T).T
-    rare = full(_leading_rows(full(gradient), matrix.rank - count, taken, matrix.generator))
+    taken = orthonormal(full.power(-1)(common).mT).mT
+    rare = full(_leading_rows(full(gradients), others, taken, matrices))
     if count:
-        loudness = (variance_along(inputs, common) / count * len(rare) / variance_along(inputs, rare)).sqrt()
-        common = common * (MOST_LOUDNESS / loudness).clamp(max=1)
-    return torch.cat([common, rare])
+        loudness = (variance_along(inputs, common) / count * others / variance_along(inputs, rare)).sqrt()
+        common = common * (MOST_LOUDNESS / loudness).clamp(max=1)[:, None, None]
+    return torch.cat([common, rare], 1)
 
 
-def _leading_rows(rows: Tensor, count: int, taken: Tensor, generator: Generator) -> Tensor:
+def _leading_rows(rows: Tensor, count: int, taken: Tensor, matrices: list[Matrix]) -> Tensor:
     """Right singular vectors that are orthogonal to the orthonormal rows `taken`, and then random ones."""
-    rest = Spectrum(*reversed(thin_svd((rows - rows @ taken.T @ taken).T)))
+    rest = Spectrum(*reversed(thin_svd((rows - rows @ taken.mT @ taken).mT)))
     rest = with_fixed_signs(rest.leading(count))
     # Against the whole, since what `taken` leaves may be nothing but rounding.
-    found = rest.v[:, rest.s > RANK_TOLERANCE * rows.norm()]
-    return completed(torch.cat([taken.T, found], 1), len(taken) + count, generator).T[len(taken) :]
+    is_found = rest.s > RANK_TOLERANCE * torch.linalg.matrix_norm(rows)[:, None]
+    first = taken.shape[1]
+    known = (first + is_found.sum(1)).tolist()
+    return completed(torch.cat([taken.mT, rest.v], 2), known, first + count, matrices).mT[:, first:]
 
 
-def _whitener(pairs: Eigenpairs | None, length: int, power: float) -> Whitener:
-    return Whitener.identity(length) if pairs is None else Whitener.of(pairs, power)
+def _whiteners(pairs: Eigenpairs | None, count: int, length: int, power: float) -> Whitener:
+    if pairs is None:
+        return Whitener(*(torch.stack([part] * count) for part in Whitener.identity(length)))
+    return Whitener.of(pairs, power)

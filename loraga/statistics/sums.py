@@ -1,8 +1,9 @@
 """The running sums of every targeted matrix: whichever a recipe asks for."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -80,11 +81,16 @@ class Sums:
         settle(self._sketches)
 
     def not_finite(self) -> list[str]:
-        return [
-            matrix.name
-            for matrix in self.matrices
-            if not all(t.isfinite().all() for sketch in matrix.sketches.values() for t in sketch.state)
-        ]
+        """It waits once for each device."""
+        peaks: dict[torch.device, list[tuple[str, Tensor]]] = defaultdict(list)
+        for matrix in self.matrices:
+            for tensor in (tensor for sketch in matrix.sketches.values() for tensor in sketch.state):
+                peaks[tensor.device].append((matrix.name, tensor.abs().amax()))
+        broken: list[str] = []
+        for found in peaks.values():
+            names, values = zip(*found, strict=True)
+            broken += compress(names, (~torch.stack(values).isfinite()).tolist())
+        return list(dict.fromkeys(broken))
 
     def bytes_by_device(self) -> Counter[torch.device]:
         sizes: Counter[torch.device] = Counter()
