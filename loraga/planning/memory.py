@@ -96,11 +96,10 @@ def check_exact_fits(shapes: dict[Target, tuple[int, int]], settings: Settings) 
 
 
 def _needs(shapes: dict[Target, tuple[int, int]], settings: Settings) -> Counter[torch.device]:
-    kinds = sketch_kinds(settings).values()
     state: Counter[torch.device] = Counter()
     workspace: Counter[torch.device] = Counter()
     for target, shape in shapes.items():
-        device = target.device
+        device, kinds = target.device, sketch_kinds(target, settings).values()
         size = 4 * sum(math.prod(part) for kind in kinds for part in kind.state_shapes(*shape, target.rank))
         state[HOST if settings.offload else device] += size * target.layout.blocks
         workspace[device] = max(workspace[device], SVD_WORKSPACE * size)

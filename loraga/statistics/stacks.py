@@ -61,8 +61,8 @@ def _statistics(
 
 
 def _kind(found: tuple[MatrixSums, Statistics]) -> Any:
-    target, ((u, _, v), inputs, _, _) = found[0].target, found[1]
-    return target.rank, target.zero_side, u.device, u.shape, v.shape, inputs is None
+    target, (u, _, v) = found[0].target, found[1].gradient
+    return target.rank, target.zero_side, u.device, u.shape, v.shape
 
 
 def _stacked(parts: tuple[Any, ...]) -> Any:

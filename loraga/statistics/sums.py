@@ -34,7 +34,7 @@ class MatrixSums:
         return self.target.block_name(self.index)
 
 
-def sketch_kinds(settings: Settings) -> dict[Need, type[Sketch]]:
+def sketch_kinds(target: Target, settings: Settings) -> dict[Need, type[Sketch]]:
     recipe = RECIPES[settings.recipe]
     streaming = Streaming if recipe.needs_singular_vectors else RoughStreaming
     kinds: dict[Need, type[Sketch]] = {
@@ -42,18 +42,22 @@ def sketch_kinds(settings: Settings) -> dict[Need, type[Sketch]]:
         Need.INPUTS: InputCovariance,
         Need.OUTPUTS: OutputCovariance,
     }
-    return {need: kind for need, kind in kinds.items() if need in recipe.needs(settings)}
+    needs = recipe.needs(settings)
+    if isinstance(target, HeadLayer):
+        needs -= {Need.GRADIENT}
+    if target.zero_side == "A":  # an embedding reads ids, which have no covariance
+        needs -= {Need.INPUTS}
+    return {need: kind for need, kind in kinds.items() if need in needs}
 
 
 class Sums:
     def __init__(self, targets: Iterable[Target], settings: Settings, topology: Topology) -> None:
-        self._topology, kinds = topology, sketch_kinds(settings)
+        self._topology = topology
 
         def sketches(target: Target) -> dict[Need, Sketch]:
             return {
                 need: kind(rank=target.rank, seed=settings.seed, offload=settings.offload)
-                for need, kind in kinds.items()
-                if need != Need.GRADIENT or not isinstance(target, HeadLayer)
+                for need, kind in sketch_kinds(target, settings).items()
             }
 
         self._sums = {

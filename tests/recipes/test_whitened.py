@@ -281,3 +281,34 @@ def test_the_run_is_the_same_whatever_alpha(alpha, batches):
     usual, other = change(16), change(alpha, use_rslora=False)
     assert usual.abs().max() > 0.01
     oracle.assert_close(other, usual, 1e-3)
+
+
+class SideBySide(nn.Module):
+    """Layers of one shape. Their gradients are of full rank, of rank one, zero, and of full rank."""
+
+    def __init__(self, _):
+        super().__init__()
+        self.ways = nn.ModuleList(nn.Linear(40, 40) for _ in range(4))
+
+    def forward(self, x):
+        ys = self.ways[0](x), self.ways[1](x.new_ones(1, 40)), 0 * self.ways[2](x), self.ways[3](x.cos())
+        return sum(y.sin().sum() for y in ys)
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_layer_s_start_does_not_depend_on_the_others_in_its_stack(recipe, monkeypatch):
+    def start():
+        config = tiny.lora(target_modules=r"ways\.\d", alpha_pattern={"ways.3": 3})
+        data = torch.randn(3, 50, 40, generator=torch.Generator().manual_seed(0)).unbind()
+        with pytest.warns(loraga.LoraGAWarning, match="fallback"):
+            return tiny.initialised(
+                tiny.built(SideBySide, None), data, config, recipe=recipe, loss_fn=lambda model, x: model(x)
+            )
+
+    together = start()
+    monkeypatch.setattr("loraga.statistics.stacks.MOST_ENTRIES", 0)
+    apart = start()
+    assert [layer.init for layer in loraga.report(together).layers] == [recipe, "padded", "plain", recipe]
+    oracle.assert_same_tensors(together, apart, 1e-5)
+    rates = [loraga.create_optimizer(model, 10)[0].defaults["lr"] for model in (together, apart)]
+    assert rates[0] == pytest.approx(rates[1], rel=1e-5)
