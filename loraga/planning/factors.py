@@ -37,7 +37,7 @@ def all_factors(
         generator = torch.Generator().manual_seed(seed)
         return Matrix(target.block_name(index), *sizes, target.zero_side, generator, entry_size)
 
-    found = {block: recipe.fallback(matrix(*block)) for block in blocks}
+    found: FactorsByBlock = {}
     ours = [sums for sums in estimate.matrices if sums.owner == team.rank]
     values = _weight_values(estimate.matrices, team) if Need.WEIGHT in recipe.needs(settings) else {}
     with progress_bar("SVD", len(ours), settings.progress and team.rank == 0) as bar:
@@ -45,6 +45,7 @@ def all_factors(
             keys = [(sums.target, sums.index) for sums in stack]
             factors = recipe.factors([matrix(*key) for key in keys], statistics, settings)
             found.update(zip(keys, factors, strict=True))
+    found = {block: found.get(block) or recipe.fallback(matrix(*block)) for block in blocks}
 
     if team.size > 1:
         team.share()
