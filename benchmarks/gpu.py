@@ -22,6 +22,7 @@ def measure_all(llama: Workload) -> None:
     speed.time_inits(announced(llama, recipe="lora-ga", iters=64), 1, ["frozen", "lora", "peft"])
     speed.time_inits(announced(llama, recipe="lora-ga", iters=64, tokens=2 * llama.tokens), 1, ["frozen"])
     for recipe in ("lora-ga", "whitened"):
+        speed.time_phases(announced(llama, recipe=recipe, iters=14))
         speed.time_steps(announced(llama, recipe=recipe), 16)
     for checkpointing in (False, True):
         lora_ga = announced(llama, iters=2, checkpointing=checkpointing)

@@ -13,12 +13,16 @@ from typing import Any
 MIB = 2**20
 
 
+def clock(device: str) -> float:
+    """Once the device has done its work."""
+    _wait_for(device)
+    return time.perf_counter()
+
+
 def seconds(work: Callable[[], Any], device: str = "cpu") -> float:
-    _wait_for(device)
-    started = time.perf_counter()
+    started = clock(device)
     work()
-    _wait_for(device)
-    return time.perf_counter() - started
+    return clock(device) - started
 
 
 def peak_above_now(work: Callable[[], Any], device: str = "cpu") -> float:

@@ -9,6 +9,7 @@ import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import pairwise
 from multiprocessing.connection import Connection
 from statistics import median
 
@@ -16,7 +17,7 @@ from peft import get_peft_model
 
 import loraga
 from benchmarks.contenders import frozen_passes, loraga_init, peft_init, train
-from benchmarks.meters import seconds
+from benchmarks.meters import clock, seconds
 from benchmarks.workloads import Batch, Workload
 
 
@@ -102,6 +103,22 @@ def time_inits(workload: Workload, rounds: int, against: list[str]) -> None:
             f"({min(ratios):.3f} to {max(ratios):.3f})",
             flush=True,
         )
+
+
+def time_phases(workload: Workload) -> None:
+    """Where an init's time goes: before its first batch, in each, and from the start of its last one."""
+    model, batches, stamps = workload.load(), workload.batches(), []
+
+    def stamped() -> Iterator[Batch]:
+        for batch in batches:
+            stamps.append(clock(workload.device))
+            yield batch
+
+    stamps.append(clock(workload.device))
+    options = {"lora_config": workload.lora(), "recipe": workload.recipe, "progress": False}
+    loraga.init(model, stamped(), len(batches), **options)
+    stamps.append(clock(workload.device))
+    print("Phases, in ms:", *(round(1000 * (end - start)) for start, end in pairwise(stamps)), flush=True)
 
 
 def time_steps(workload: Workload, steps: int) -> None:
