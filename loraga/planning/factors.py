@@ -11,8 +11,9 @@ from loraga.distributed.reduce import broadcast_all
 from loraga.distributed.team import Team
 from loraga.model import weights
 from loraga.model.targets import Target
+from loraga.planning.outliers import sum_without_outliers
 from loraga.recipes import RECIPES
-from loraga.recipes.recipe import Factors, Matrix, Need
+from loraga.recipes.recipe import Factors, Matrix, Need, Recipe
 from loraga.settings import Settings
 from loraga.statistics.estimate import Estimate
 from loraga.statistics.passes import Tally, progress_bar
@@ -57,18 +58,20 @@ def all_factors(
     return dict(zip(found, balanced, strict=True))
 
 
-def steepness(factors: FactorsByBlock, samples: dict[str, Sample]) -> float:
+def steepness(factors: FactorsByBlock, samples: dict[str, Sample], recipe: Recipe) -> float:
     """The change of the weights, as a share of their size, that the loss feels as it does a step of rate 1.
 
     Being a ratio, it does not depend on the loss's own scale.
     """
     sizes = {t: samples[t.name].mean_square for t, _ in factors if t.name in samples}
     usual = median(sizes.values()) if sizes else None
-    to_a_step = to_the_weights = 0.0
+    to_steps, to_weights = [], []
     for (target, _), found in factors.items():
-        to_a_step += float(found.sensitivity[0])
-        to_the_weights += float(found.sensitivity[1]) * sizes.get(target, usual or 1 / target.d_in)
-    return math.sqrt(to_a_step / to_the_weights) if 0 < to_the_weights < math.inf else 0
+        to_a_step, to_a_change = found.sensitivity.tolist()
+        to_steps.append(to_a_step)
+        to_weights.append(to_a_change * sizes.get(target, usual or 1 / target.d_in))
+    to_the_weights = sum_without_outliers(to_weights, to_steps, recipe.outlier_multiple)
+    return math.sqrt(sum(to_steps) / to_the_weights) if 0 < to_the_weights < math.inf else 0
 
 
 def feature_steepness(factors: FactorsByBlock, head_sensitivity: float) -> float:

@@ -79,7 +79,7 @@ def make_plan(
     tally, seconds = sums.tally, time.perf_counter() - started
     record.report = Report(layers, tally.used, tally.skipped, seconds, meter.report(sums.state_bytes))
     record.terrain = Terrain(
-        steepness=steepness(factors, record.fingerprint),
+        steepness=steepness(factors, record.fingerprint, RECIPES[settings.recipe]),
         tokens=tally.rows / tally.used,
         ranks=team.size // len(topology.same_data),
         labels=tally.labels / tally.used,

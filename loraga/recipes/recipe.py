@@ -3,6 +3,7 @@
 They take a stack of like matrices at a time, since a GPU would spend longer on the calls than on the work.
 """
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -99,6 +100,8 @@ class Recipe(ABC):
     whitens_head: ClassVar[bool] = False
     # The rsLoRA alpha that its start's size suits. It is resized for any other; with None, it is left alone.
     fitted_alpha: ClassVar[float | None] = None
+    # A weight that the loss feels this many times more than the usual one is no measure for the rate.
+    outlier_multiple: ClassVar[float] = math.inf
 
     @abstractmethod
     def needs(self, settings: Settings) -> set[Need]: ...

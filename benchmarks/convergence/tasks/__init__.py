@@ -15,6 +15,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
+from benchmarks.convergence.tasks.plain_text import WholeNl2Bash, WikiParagraphs, WikiSentences
 from benchmarks.convergence.tasks.preferences import Dpo, Reranking
 from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
@@ -29,6 +30,9 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "e2e-seq2seq": E2eSeq2Seq,
     "cola": Cola,
     "notes": Notes,
+    "nl2bash-whole": WholeNl2Bash,
+    "wiki-sentences": WikiSentences,
+    "wiki-paragraphs": WikiParagraphs,
     "utility-head": UtilityHead,
     "cola-head": ColaHead,
     "rating-head": RatingHead,
