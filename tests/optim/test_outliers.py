@@ -23,12 +23,13 @@ SENTENCES = [
 
 
 class Ways(nn.Module):
-    def __init__(self, _):
+    def __init__(self, kind):
         super().__init__()
-        self.ways = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(24))
+        options = {} if kind is nn.Linear else {"kernel_size": 1}
+        self.ways = nn.ModuleList(kind(WIDTH, WIDTH, **options) for _ in range(24))
 
 
-def steepness(outlier=0.0, idle=0):
+def steepness(outlier=0.0, idle=0, kind=nn.Linear):
     """The first layer's first row has a feature of that size. The last layers hardly count in the loss."""
 
     def loss_fn(model, seed):
@@ -36,12 +37,13 @@ def steepness(outlier=0.0, idle=0):
         for number, layer in enumerate(model.ways):
             x, dy = torch.randn(2, 200, WIDTH, generator=generator)
             x[0, 0] += outlier * (number == 0)
-            total += (layer(x) * dy).sum() * (1e-3 if number >= len(model.ways) - idle else 1)
+            y = layer(x) if kind is nn.Linear else layer(x[..., None, None]).flatten(1)
+            total += (y * dy).sum() * (1e-3 if number >= len(model.ways) - idle else 1)
         return total
 
     config = tiny.lora(target_modules=r"ways\.\d+")
     return terrain(
-        tiny.initialised(tiny.built(Ways, None), [0, 1], config, loss_fn=loss_fn, **WHITENED)
+        tiny.initialised(tiny.built(Ways, kind), [0, 1], config, loss_fn=loss_fn, **WHITENED)
     ).steepness
 
 
@@ -50,10 +52,11 @@ def test_one_layer_s_outlier_does_not_make_the_loss_look_gentle(outlier):
     assert 0.8 < steepness(outlier) / steepness() < 2
 
 
-def test_idle_layers_do_not_make_outliers_of_the_others(monkeypatch):
-    found = steepness(idle=18)
+@pytest.mark.parametrize("case", [{"idle": 18}, {"outlier": 3e3, "kind": nn.Conv2d}])
+def test_every_layer_counts_beside_idle_ones_and_among_convolutions(case, monkeypatch):
+    found = steepness(**case)
     monkeypatch.setattr(Whitened, "outlier_multiple", math.inf)
-    assert found == steepness(idle=18) > 0
+    assert found == steepness(**case) > 0
 
 
 @pytest.mark.slow
