@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from peft import EvaConfig, LoraConfig, get_peft_model, initialize_lora_eva_weights
@@ -16,10 +17,12 @@ from benchmarks.convergence.study import Run
 from benchmarks.workloads import Batch
 from loraga.model.subject import open_subject
 from loraga.optim import timing
+from loraga.recipes.whitened import Whitened
 from loraga.statistics.batches import LossFn
 
 Batches = Iterator[Batch]
 TRAINER_BETAS = (0.9, 0.999)
+STUDY_OPTIONS = ("rate_times", "one_rate", "outliers_count")  # each changes a part of the recipe
 
 
 @dataclass
@@ -107,11 +110,11 @@ def muon(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Training:
 
 
 def _initialised(model: Any, run: Run, batches: Batches, loss_fn: LossFn) -> Any:
-    options = {name: value for name, value in run.options.items() if name not in ("rate_times", "one_rate")}
-    config = LoraConfig(**run.lora)
-    return loraga.init(
-        model, batches, lora_config=config, loss_fn=loss_fn, seed=run.seed, progress=False, **options
-    )
+    options = {name: value for name, value in run.options.items() if name not in STUDY_OPTIONS}
+    init = partial(loraga.init, lora_config=LoraConfig(**run.lora), loss_fn=loss_fn, seed=run.seed)
+    multiple = math.inf if run.options.get("outliers_count") else Whitened.outlier_multiple
+    with patch.object(Whitened, "outlier_multiple", multiple):
+        return init(model, batches, progress=False, **options)
 
 
 def _with_our_optimizer(model: Any, run: Run) -> Training:

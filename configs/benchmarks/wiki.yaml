@@ -8,5 +8,6 @@ arms:
   whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
+  outliers-count: {method: loraga, options: {recipe: whitened, iters: 8, outliers_count: true}}
   lora: {method: lora, lr: 2.2e-3, seeds: [0, 1, 2]}
-  lora-betas: {method: lora, lr: 2.2e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
+  lora-betas: {method: lora, lr: 1.0e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
