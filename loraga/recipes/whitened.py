@@ -48,7 +48,8 @@ class Whitened(Recipe):
     needs_singular_vectors = False
     whitens_head = True
     fitted_alpha = 16
-    outlier_multiple = 50  # with the loss on answers alone, up to 44 was seen; on every token, over 500
+    # SmolLM2 has up to about this with a loss on answers, and over 500 with one on every token.
+    outlier_multiple = 50
 
     def needs(self, settings: Settings) -> set[Need]:
         return {Need.GRADIENT, Need.INPUTS, Need.OUTPUTS}
