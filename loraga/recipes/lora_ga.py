@@ -44,7 +44,7 @@ def _norm(matrix: Matrix, weight_values: Tensor | None, settings: Settings) -> f
 
 def _directions(direction: str, rank: int, generator: Generator) -> tuple[Tensor, Tensor]:
     """Which of the first 2r singular vectors go to A0, and which to B0."""
-    order = torch.arange(2 * rank)
+    order = torch.arange(2 * rank, device="cpu")
     if direction == "random":
         order = torch.randperm(2 * rank, generator=generator, device="cpu")
     return {
