@@ -36,7 +36,7 @@ def check_links(description):
     pictures = re.findall(f'<img src="{home}/raw/c0ffee/(.*?)"', page)
     pages = re.findall(f'<a href="{home}/blob/c0ffee/(.*?)"', page)
     assert pictures == ["docs/demo.png"] and sorted(pictures + pages) == sorted(relative)
-    assert all((ROOT / path).is_file() for path in relative)
+    assert all((ROOT / path.partition("#")[0]).is_file() for path in relative)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
