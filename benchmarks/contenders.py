@@ -46,10 +46,17 @@ def lora_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
     return lambda: train(get_peft_model(model, workload.lora()), batches)()
 
 
-def loraga_init(model: Any, batches: list[Batch], workload: Workload, **options: Any) -> Work:
+def loraga_init(
+    model: Any,
+    batches: list[Batch],
+    workload: Workload,
+    loader: Iterable[Batch] | None = None,
+    **options: Any,
+) -> Work:
+    """`loader` yields the same batches, for a caller that has something to do between them."""
     return lambda: loraga.init(
         model,
-        batches,
+        loader or batches,
         len(batches),
         lora_config=workload.lora(),
         recipe=workload.recipe,

@@ -8,14 +8,12 @@ its own, so that none profits from memory that another has already faulted in.
 import multiprocessing
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from itertools import pairwise
 from multiprocessing.connection import Connection
 from statistics import median
 
 from peft import get_peft_model
 
-import loraga
 from benchmarks.contenders import frozen_passes, loraga_init, peft_init, train
 from benchmarks.meters import clock, seconds
 from benchmarks.workloads import Batch, Workload
@@ -79,10 +77,7 @@ def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]]) -> 
             yield batch
 
     # Wrapping the model counts toward the init, as it does for PEFT's.
-    options = {"lora_config": workload.lora(), "recipe": workload.recipe, "progress": False}
-    taken = seconds(
-        partial(loraga.init, workload.load(), take_turns(), len(batches), **options), workload.device
-    )
+    taken = seconds(loraga_init(workload.load(), batches, workload, loader=take_turns()), workload.device)
     times["loraga"] += taken
     return times
 
@@ -115,8 +110,7 @@ def time_phases(workload: Workload) -> None:
             yield batch
 
     stamps.append(clock(workload.device))
-    options = {"lora_config": workload.lora(), "recipe": workload.recipe, "progress": False}
-    loraga.init(model, stamped(), len(batches), **options)
+    loraga_init(model, batches, workload, loader=stamped())()
     stamps.append(clock(workload.device))
     print("Phases, in ms:", *(round(1000 * (end - start)) for start, end in pairwise(stamps)), flush=True)
 

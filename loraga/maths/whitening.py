@@ -25,6 +25,10 @@ class Whitener(NamedTuple):
         return cls(torch.zeros(length, width, device="cpu"), torch.zeros(width, device="cpu"))
 
     @classmethod
+    def identities(cls, count: int, length: int) -> "Whitener":
+        return cls(*(torch.stack([part] * count) for part in cls.identity(length)))
+
+    @classmethod
     def of(cls, pairs: Eigenpairs, power: float, leading: int | None = None) -> "Whitener":
         """At power 1 the leading directions end with twice the variance of the others. With `leading`, only
         so many are shrunk, and only towards the next."""

@@ -112,7 +112,7 @@ def _coordinates(whitening: Whitening, target: Target, side: Side) -> Coordinate
 
 
 def _blank(target: Target, length: int) -> Whitener:
-    basis, shrink = (torch.stack([part] * target.layout.blocks) for part in Whitener.identity(length))
+    basis, shrink = Whitener.identities(target.layout.blocks, length)
     return Whitener(basis.half(), shrink)
 
 

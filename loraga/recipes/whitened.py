@@ -135,6 +135,4 @@ def _leading_rows(rows: Tensor, count: int, taken: Tensor, matrices: list[Matrix
 
 
 def _whiteners(pairs: Eigenpairs | None, count: int, length: int, power: float) -> Whitener:
-    if pairs is None:
-        return Whitener(*(torch.stack([part] * count) for part in Whitener.identity(length)))
-    return Whitener.of(pairs, power)
+    return Whitener.identities(count, length) if pairs is None else Whitener.of(pairs, power)
