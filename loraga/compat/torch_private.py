@@ -49,6 +49,12 @@ def writes_so_far(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def along(shard: Any, dim: int) -> Any:
+    """The same placement on another axis. FSDP2 over tensor parallelism uses a strided one."""
+    stride = {"split_factor": shard.split_factor} if hasattr(shard, "split_factor") else {}
+    return type(shard)(dim, **stride)
+
+
 def timeout_of(group: Any) -> timedelta | None:
     """None for a backend that does not say."""
     options = (getattr(group._get_backend(device), "options", None) for device in group._device_types)

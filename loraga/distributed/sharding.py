@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
+from loraga.compat.torch_private import along
 from loraga.compat.torch_versions import cut_into_shards, forget_unfinished_pass
 
 
@@ -59,6 +60,38 @@ def sharded_like(value: Tensor, parameter: Tensor) -> Tensor:
         return value
     shard = cut_into_shards(value, parameter.device_mesh, parameter.placements)
     return shard.to(parameter.device) if parameter.is_cpu else shard
+
+
+def placed_like(gradient: Any, parameter: Tensor) -> Tensor:
+    """Under tensor parallelism a gradient may still be a sum that is spread over the ranks."""
+    if isinstance(parameter, DTensor) and gradient.placements != parameter.placements:
+        return gradient.redistribute(placements=parameter.placements)
+    return gradient
+
+
+def whole_stack(shards: Tensor, parameter: Tensor) -> Tensor:
+    """From a stack of this rank's shards, each placed as the parameter is. One collective for them all."""
+    if not isinstance(parameter, DTensor):
+        return shards
+    full = torch.empty(len(shards), *parameter.shape, device="meta")
+    places = parameter.device_mesh, _placements_in_a_stack(parameter)
+    on_device = shards.to(compute_device(parameter))
+    return DTensor.from_local(on_device, *places, shape=full.shape, stride=full.stride()).full_tensor()
+
+
+def shards_of_stack(stack: Tensor, parameter: Tensor) -> Tensor:
+    """The inverse of `whole_stack`. Nothing is sent."""
+    if not isinstance(parameter, DTensor):
+        return stack
+    shards = cut_into_shards(stack, parameter.device_mesh, _placements_in_a_stack(parameter))
+    return shards.to_local().to(parameter.device)
+
+
+def _placements_in_a_stack(parameter: DTensor) -> list[Any]:
+    dims = (sharded_dim(placement, parameter.ndim) for placement in parameter.placements)
+    return [
+        p if dim is None else along(p, dim + 1) for p, dim in zip(parameter.placements, dims, strict=True)
+    ]
 
 
 def local_indices(tensor: Tensor, dim: int) -> Tensor:

@@ -95,9 +95,10 @@ def evened(rows: Tensor) -> Tensor:
     tiny = torch.finfo(rows.dtype).tiny
     gram = rows @ rows.mT
     gram = gram / _trace(gram).clamp(min=tiny)
-    mixer = identity = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    mixer = torch.eye(gram.shape[-1], dtype=gram.dtype, device=gram.device)
+    lifted = 1.5 * mixer
     for _ in range(EVENING_STEPS):
-        step = 1.5 * identity - 0.5 * gram
+        step = lifted.sub(gram, alpha=0.5)
         mixer, gram = step @ mixer, step @ gram @ step
     return (mixer * _trace(gram).clamp(min=tiny).rsqrt()) @ rows
 

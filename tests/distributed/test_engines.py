@@ -13,6 +13,7 @@ from torch.distributed.checkpoint.state_dict import (
     set_model_state_dict,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy
+from torch.distributed.tensor.debug import CommDebugMode
 
 import loraga
 from tests import oracle, tiny
@@ -83,6 +84,24 @@ def test_init_train_save_and_resume(name, run, tmp_path):
     oracle.assert_close(ranks[-1][1], tiny.logits(run))
     check_whitened(tmp_path, engine.steps_of(DATA), *ranks[0][2:])
     assert len({rank[2:] for rank in ranks}) == 1
+
+
+def collectives_of_a_whitened_step():
+    counts = []
+    for blocks in (1, 3):
+        model = shard(tiny.initialised(tiny.llama(num_hidden_layers=blocks), recipe="whitened"))
+        optimizer, _ = loraga.create_optimizer(model, 12)
+        for batch in DATA[:2]:
+            model(**batch).loss.backward()
+            with CommDebugMode() as mode:
+                optimizer.step()
+        counts.append(mode.get_total_counts())
+    return counts
+
+
+def test_a_whitened_step_s_collectives_do_not_grow_with_the_blocks():
+    few_blocks, more_blocks = run_ranks(2, collectives_of_a_whitened_step)[0]
+    assert 0 < few_blocks == more_blocks
 
 
 def init_then_distribute(wrap, offset, folder):
