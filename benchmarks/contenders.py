@@ -1,6 +1,7 @@
 """What is compared. Each takes a fresh model and returns the work to be measured."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -46,17 +47,32 @@ def lora_steps(model: Any, batches: list[Batch], workload: Workload) -> Work:
     return lambda: train(get_peft_model(model, workload.lora()), batches)()
 
 
+@dataclass
+class _Loader:
+    """It has a length, as a DataLoader has."""
+
+    batches: list[Batch]
+    before_each: Callable[[int], Any]
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[Batch]:
+        for number, batch in enumerate(self.batches):
+            self.before_each(number)
+            yield batch
+
+
 def loraga_init(
     model: Any,
     batches: list[Batch],
     workload: Workload,
-    loader: Iterable[Batch] | None = None,
+    before_each: Callable[[int], Any] = lambda _: None,
     **options: Any,
 ) -> Work:
-    """`loader` yields the same batches, for a caller that has something to do between them."""
     return lambda: loraga.init(
         model,
-        loader or batches,
+        _Loader(batches, before_each),
         len(batches),
         lora_config=workload.lora(),
         recipe=workload.recipe,

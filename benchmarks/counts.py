@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, Qwen2Config
 
 from benchmarks.workloads import Workload, llama_7b
 from loraga.distributed.team import Team
-from loraga.maths.estimators import RoughStreaming, Streaming
 from loraga.model.subject import open_subject
 from loraga.model.topology import Topology
 from loraga.settings import Settings
@@ -26,11 +25,7 @@ MODELS = {
     "Qwen2.5-0.5B": Qwen2Config(**QWEN, num_hidden_layers=24, vocab_size=151936, tie_word_embeddings=True),
 }
 ROWS, TOKENS = 4, 1024
-# The batches of a usual init, and how many of them are early ones. All later ones are alike.
-BATCHES = {
-    "lora-ga": (64, Streaming.terms_iterated_twice),
-    "whitened": (8, RoughStreaming.terms_iterated_twice),
-}
+BATCHES = {"lora-ga": 64, "whitened": 8}  # of a usual init, in which all but the first are alike
 _FACTORISATIONS = ("cholesky", "linalg_qr", "svd", "eigh")
 _WAITS = ("_local_scalar_dense", "nonzero", "_linalg_check_errors")
 
@@ -78,12 +73,12 @@ def count_all(config: Any) -> dict[str, Mapping[str, float]]:
     step()
     counts: dict[str, Mapping[str, float]] = {"LoRA step": counted(step)}
     subject = open_subject(model, None, None)
-    for recipe, (iters, early) in BATCHES.items():
-        sums = Sums(subject.targets, Settings(recipe=recipe), Topology(model, subject.targets, Team()))
+    for recipe, iters in BATCHES.items():
+        sums = Sums(subject.targets, Settings(recipe=recipe), Topology(model, subject.targets, Team()), iters)
         taps = Taps(subject, lambda target, x, dy, sums=sums: sums.add(target, x, dy, 1))
         with taps.attached(), sliced_loss(model):
             taps.freeze()
-            batches = [counted(lambda sums=sums: (one_pass(), sums.settle())) for _ in range(early + 1)]
+            batches = [counted(lambda sums=sums: (one_pass(), sums.settle())) for _ in range(2)]
         batches += batches[-1:] * (iters - len(batches))
         mean = {key: sum(batch[key] for batch in batches) / iters for key in batches[0]}
         counts |= {

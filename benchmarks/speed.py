@@ -16,7 +16,7 @@ from peft import get_peft_model
 
 from benchmarks.contenders import frozen_passes, loraga_init, peft_init, train
 from benchmarks.meters import clock, seconds
-from benchmarks.workloads import Batch, Workload
+from benchmarks.workloads import Workload
 
 
 def step_timer(name: str, workload: Workload) -> Callable[[int], float]:
@@ -68,16 +68,14 @@ def rival(name: str, workload: Workload) -> Iterator[Callable[[int], float]]:
 def one_round(workload: Workload, rivals: dict[str, Callable[[int], float]]) -> dict[str, float]:
     batches, times = workload.batches(), dict.fromkeys([*rivals, "loraga"], 0.0)
 
-    def take_turns() -> Iterator[Batch]:
-        for number, batch in enumerate(batches):
-            for name, step in rivals.items():
-                taken = step(number)
-                times[name] += taken
-                times["loraga"] -= taken
-            yield batch
+    def take_turns(number: int) -> None:
+        for name, step in rivals.items():
+            taken = step(number)
+            times[name] += taken
+            times["loraga"] -= taken
 
     # Wrapping the model counts toward the init, as it does for PEFT's.
-    taken = seconds(loraga_init(workload.load(), batches, workload, loader=take_turns()), workload.device)
+    taken = seconds(loraga_init(workload.load(), batches, workload, take_turns), workload.device)
     times["loraga"] += taken
     return times
 
@@ -102,15 +100,9 @@ def time_inits(workload: Workload, rounds: int, against: list[str]) -> None:
 
 def time_phases(workload: Workload) -> None:
     """Where an init's time goes: before its first batch, in each, and from the start of its last one."""
-    model, batches, stamps = workload.load(), workload.batches(), []
-
-    def stamped() -> Iterator[Batch]:
-        for batch in batches:
-            stamps.append(clock(workload.device))
-            yield batch
-
-    stamps.append(clock(workload.device))
-    loraga_init(model, batches, workload, loader=stamped())()
+    model, batches = workload.load(), workload.batches()
+    stamps = [clock(workload.device)]
+    loraga_init(model, batches, workload, lambda _: stamps.append(clock(workload.device)))()
     stamps.append(clock(workload.device))
     print("Phases, in ms:", *(round(1000 * (end - start)) for start, end in pairwise(stamps)), flush=True)
 

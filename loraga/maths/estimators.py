@@ -129,6 +129,6 @@ class Streaming(Sketch):
 
 
 class RoughStreaming(Streaming):
-    """For a recipe that needs the gradient's leading subspace, but not each singular vector."""
+    """For a long sum, or a recipe that needs the leading subspace but not each singular vector."""
 
     terms_iterated_twice = 1

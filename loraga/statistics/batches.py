@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -123,3 +123,11 @@ def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, A
         for key, value in batch.items()
         if key in parameters or (takes_any and isinstance(value, Tensor | Number | Mapping))
     }
+
+
+def length_of(dataloader: Iterable[Any]) -> int:
+    """Zero if it does not say."""
+    try:
+        return len(dataloader) if isinstance(dataloader, Sized) else 0
+    except TypeError:  # a DataLoader over an iterable data set
+        return 0

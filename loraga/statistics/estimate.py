@@ -17,8 +17,8 @@ from loraga.model.subject import Subject
 from loraga.model.targets import Target
 from loraga.model.topology import WHOLE, Topology
 from loraga.settings import Settings
-from loraga.statistics.batches import LossFn
-from loraga.statistics.passes import Passes, Tally
+from loraga.statistics.batches import LossFn, length_of
+from loraga.statistics.passes import Passes, Tally, progress_bar
 from loraga.statistics.sums import MatrixSums, Sums
 
 
@@ -41,14 +41,17 @@ def estimate(
 ) -> Estimate:
     """Leaves the model as it was."""
     model = subject.runner
-    sums = Sums(targets, settings, topology)
-    passes = Passes(subject, loss_fn, sums, topology, team)
     # Ranks that share batches must share dropout masks. The others must not shuffle alike.
     seed = settings.seed + min(topology.same_data)
     start_fsdp(model)
     with restored(model), own_random_state(model, seed), torch.enable_grad():
+        sure_batches = min(settings.iters, length_of(dataloader))  # a packing sampler shuffles to tell
+        sums = Sums(targets, settings, topology, sure_batches)
+        passes = Passes(subject, loss_fn, sums, topology, team)
+        shown = settings.progress and team.rank == 0
         try:
-            passes.run(dataloader, settings.iters, settings.progress and team.rank == 0)
+            with progress_bar("gradient", sure_batches or settings.iters, shown) as bar:
+                passes.run(dataloader, settings.iters, bar.update)
         finally:
             stop_fsdp(model)
             random_basis.cache_clear()

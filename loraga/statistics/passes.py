@@ -1,7 +1,7 @@
 """The forward and backward passes that feed the gradient sums."""
 
 import math
-from collections.abc import Iterable, Sized
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -70,14 +70,8 @@ class Passes:
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
 
-    def run(self, dataloader: Iterable[Any], iters: int, show_progress: bool) -> None:
-        total = min(iters, _length(dataloader))
-        with (
-            self._taps.attached(),
-            sliced_loss(self._model),
-            first_batches(dataloader, iters) as batches,
-            progress_bar("gradient", total, show_progress) as bar,
-        ):
+    def run(self, dataloader: Iterable[Any], iters: int, batch_done: Callable[[], Any]) -> None:
+        with self._taps.attached(), sliced_loss(self._model), first_batches(dataloader, iters) as batches:
             batch = _END
             while True:
                 fetched = next(batches, _END)
@@ -89,7 +83,7 @@ class Passes:
                     raise LoraGAError("This rank's dataloader is empty. A sharded model needs data on all.")
                 # A rank that has run out repeats its last batch, uncounted, to serve the collectives.
                 self._step(batch, counts=fetched is not _END)
-                bar.update()
+                batch_done()
 
     def _step(self, batch: Any, counts: bool) -> None:
         labels = supervised_tokens(self._model, batch)
@@ -177,10 +171,3 @@ class Passes:
                 "The ranks of one tensor-parallel group have different losses, so they were given different "
                 "batches. Shard the data over the data-parallel axis only."
             )
-
-
-def _length(dataloader: Any) -> Any:
-    try:
-        return len(dataloader) if isinstance(dataloader, Sized) else math.inf
-    except TypeError:  # a DataLoader over an iterable data set
-        return math.inf

@@ -20,6 +20,9 @@ from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Need
 from loraga.settings import Settings
 
+# Among so many, what one iteration misses of the early ones hardly counts.
+MANY_BATCHES = 64
+
 
 @dataclass(eq=False)
 class MatrixSums:
@@ -34,9 +37,10 @@ class MatrixSums:
         return self.target.block_name(self.index)
 
 
-def sketch_kinds(target: Target, settings: Settings) -> dict[Need, type[Sketch]]:
+def sketch_kinds(target: Target, settings: Settings, batches: int = 0) -> dict[Need, type[Sketch]]:
+    """`batches` is how many are sure to come."""
     recipe = RECIPES[settings.recipe]
-    streaming = Streaming if recipe.needs_singular_vectors else RoughStreaming
+    streaming = Streaming if recipe.needs_singular_vectors and batches < MANY_BATCHES else RoughStreaming
     kinds: dict[Need, type[Sketch]] = {
         Need.GRADIENT: Exact if settings.estimator == "exact" else streaming,
         Need.INPUTS: InputCovariance,
@@ -51,13 +55,15 @@ def sketch_kinds(target: Target, settings: Settings) -> dict[Need, type[Sketch]]
 
 
 class Sums:
-    def __init__(self, targets: Iterable[Target], settings: Settings, topology: Topology) -> None:
+    def __init__(
+        self, targets: Iterable[Target], settings: Settings, topology: Topology, batches: int
+    ) -> None:
         self._topology = topology
 
         def sketches(target: Target) -> dict[Need, Sketch]:
             return {
                 need: kind(rank=target.rank, seed=settings.seed, offload=settings.offload)
-                for need, kind in sketch_kinds(target, settings).items()
+                for need, kind in sketch_kinds(target, settings, batches).items()
             }
 
         self._sums = {

@@ -4,6 +4,7 @@ import itertools
 import time
 import weakref
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 from transformers import BatchEncoding
 
 import loraga
+from benchmarks.counts import counted
 from tests import oracle, tiny
 
 
@@ -216,3 +218,21 @@ def test_a_loss_s_own_tensors_keep_their_gradients(dtype):
 
     tiny.initialised(tiny.llama().to(dtype), loss_fn=loss)
     assert temperature.grad is None and bias.grad is earlier and (earlier == 7).all()
+
+
+def solves_in(data, iters):
+    return counted(lambda: loraga.init(tiny.llama(), data, iters, lora_config=tiny.lora()))["solves"]
+
+
+def test_early_batches_are_iterated_twice_unless_many_are_sure_to_come():
+    data = tiny.batches(64, rows=1, length=4)
+    many = solves_in(data, 64)
+    for short in (solves_in(data, 63), solves_in(iter(data), 64)):
+        assert short > 2 * many
+    with pytest.warns(loraga.LoraGAWarning, match="ended after 8 batches"):
+        assert solves_in(data[:8], 64) == solves_in(data, 8)
+
+
+def test_a_long_init_captures_the_gradient_as_a_short_one_does():
+    base, data = partial(tiny.llama, hidden_size=128, intermediate_size=256), tiny.batches(64)
+    assert oracle.worst_capture(tiny.initialised(base(), data), base(), data) >= 0.99
