@@ -1,6 +1,7 @@
 """The time and memory benchmarks on a GPU, with a random bf16 model of Llama-2-7B's shape."""
 
 from dataclasses import replace
+from itertools import product
 
 import torch
 
@@ -16,20 +17,24 @@ def announced(workload: Workload, **changes: object) -> Workload:
 
 
 def measure_all(llama: Workload) -> None:
+    short, long = {"tokens": llama.tokens}, {"tokens": 2 * llama.tokens}
+    checkpointed = long | {"checkpointing": True}
     # The first init in a process also loads the GPU's kernels, so it is timed apart.
-    speed.time_inits(announced(llama, recipe="whitened", iters=8), 1, ["lora"])
-    speed.time_inits(announced(llama, recipe="whitened", iters=8), 3, ["lora"])
-    speed.time_inits(announced(llama, recipe="lora-ga", iters=64), 1, ["frozen", "lora", "peft"])
-    speed.time_inits(announced(llama, recipe="lora-ga", iters=64, tokens=2 * llama.tokens), 1, ["frozen"])
-    for recipe in ("lora-ga", "whitened"):
-        speed.time_phases(announced(llama, recipe=recipe, iters=14))
-        speed.time_steps(announced(llama, recipe=recipe), 16)
-    for checkpointing in (False, True):
-        lora_ga = announced(llama, iters=2, checkpointing=checkpointing)
+    speed.time_phases(announced(llama, recipe="whitened", iters=2))
+    for rows in (short, long, checkpointed):
+        speed.time_inits(announced(llama, recipe="whitened", iters=8, **rows), 1, ["lora"])
+        rivals = ["frozen", "peft"] if rows is short else ["frozen"]
+        speed.time_inits(announced(llama, recipe="lora-ga", iters=64, **rows), 1, rivals)
+    for rows, recipe in product((short, long), ("whitened", "lora-ga")):
+        speed.time_steps(announced(llama, recipe=recipe, **rows), 10)
+    for rows in (checkpointed, short):
+        lora_ga = announced(llama, iters=2, **rows)
         runs = [(name, lora_ga, 1) for name in ("lora", "loraga", "peft")]
         memory.compare(
             runs + [(name, replace(lora_ga, recipe="whitened"), 1) for name in ("loraga", "loraga steps")]
         )
+    for recipe in ("lora-ga", "whitened"):
+        speed.time_phases(announced(llama, recipe=recipe, iters=10, **long))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.convergence.study import Arm, Run
+from benchmarks.convergence.study import Arm, Run, Setting
 
 Record = dict[str, Any]
 # The best rate sits just under a cliff, so a ladder of doublings would short-change the baselines.
@@ -52,7 +52,7 @@ class Records:
             partial.write_text(text + "\n", encoding="utf-8")
             partial.replace(path)
         record = json.loads(path.read_text(encoding="utf-8"))
-        if record["run"] != asdict(run):
+        if Run(**record["run"] | {"setting": Setting(**record["run"]["setting"])}) != run:
             raise SystemExit(f"{path} was made with other settings. Delete it, or rename the arm.")
         return record
 

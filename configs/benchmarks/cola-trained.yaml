@@ -5,7 +5,8 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_modules: [q_lin, k_lin, v_lin, out_lin, lin1, lin2]}
 
 arms:
-  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 32}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
   lora: {method: lora, lr: 1e-3, seeds: [0, 1, 2]}

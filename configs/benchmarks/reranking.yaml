@@ -6,6 +6,7 @@ lora: {r: 8, lora_alpha: 16, use_rslora: true, task_type: SEQ_CLS, target_module
 
 arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 24}}
   head-frozen: {<<: *ours, lora: {task_type: null}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 4}}

@@ -5,7 +5,8 @@ setting:
 lora: {r: 8, lora_alpha: 16, use_rslora: true, target_modules: all-linear}
 
 arms:
-  whitened: {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened: &ours {method: loraga, options: {recipe: whitened, iters: 8}, seeds: [0, 1, 2]}
+  whitened-half: {<<: *ours, setting: {steps: 8}}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 8, rate_times: 0.5}}
   outliers-count: {method: loraga, options: {recipe: whitened, iters: 8, outliers_count: true}}

@@ -65,5 +65,5 @@ class Task(ABC):
         return [rows[start : start + size] for start in range(0, len(rows), size)]
 
     def _pretrained(self, **options: Any) -> Any:
-        model = self.model_class.from_pretrained(self.setting.model, dtype=torch.float32, **options)
+        model = self.model_class.from_pretrained(self.setting.model, dtype=self.setting.dtype, **options)
         return model.to(self.device)
