@@ -330,3 +330,17 @@ def test_wikitext_s_sentences_are_put_back_together_and_every_token_is_a_label(t
     ]
     (row,) = task.train
     assert row["labels"] == row["input_ids"]
+
+
+def test_a_chat_s_labels_are_its_reply_or_all_of_it_and_its_base_has_the_study_s_dtype(
+    tmp_path, model_folder
+):
+    (tmp_path / "e2e").mkdir()
+    for name in ("devset.csv", "testset_w_refs.csv"):
+        (tmp_path / "e2e" / name).write_text("mr,ref\nname[Inn],The Inn.\n")
+    setting = setting_of(model_folder, tune_rows=0, longest=99, dtype="bfloat16")
+    for name, learned in (("chat", ""), ("chat-whole", "user: name[Inn]</s>assistant: ")):
+        task = TASKS[name](setting, tmp_path, "cpu")
+        labels = [label for label in task.train[0]["labels"] if label != -100]
+        assert task.encoder.tokenizer.decode(labels) == f"{learned}The Inn.</s>"
+    assert task.model().dtype == torch.bfloat16

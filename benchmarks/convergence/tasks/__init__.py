@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.convergence.study import Setting
+from benchmarks.convergence.tasks.chats import Chat, WholeChat
 from benchmarks.convergence.tasks.diffusion import Denoising
 from benchmarks.convergence.tasks.generation import Cola, E2e, E2eSeq2Seq, Gsm8k, Nl2Bash, Notes, Utility
 from benchmarks.convergence.tasks.heads import (
@@ -28,6 +29,8 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "utility": Utility,
     "e2e": E2e,
     "e2e-seq2seq": E2eSeq2Seq,
+    "chat": Chat,
+    "chat-whole": WholeChat,
     "cola": Cola,
     "notes": Notes,
     "nl2bash-whole": WholeNl2Bash,
