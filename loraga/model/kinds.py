@@ -74,6 +74,8 @@ class Embedding(Target):
 
 
 class Convolution(Target):
+    may_be_an_outlier = False  # a ResNet's differ by hundreds of times, and all of them count
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(groups=self.base.groups)

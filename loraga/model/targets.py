@@ -35,6 +35,7 @@ class Target(ABC):
     zero_side: ClassVar[Side] = "B"  # the factor that is zero in a fresh LoRA
     bare_factors: ClassVar[bool] = False  # Parameters, where other kinds have modules
     is_linear: ClassVar[bool] = False  # only these can be quantised, or split by tensor parallelism
+    may_be_an_outlier: ClassVar[bool] = True  # and so no measure for the rate
     why_unsupported: ClassVar[str | None] = None  # the reason that this kind always gets a plain init
 
     @abstractmethod

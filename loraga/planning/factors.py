@@ -10,7 +10,6 @@ from loraga.checkpoint.fingerprint import Sample
 from loraga.distributed.reduce import broadcast_all
 from loraga.distributed.team import Team
 from loraga.model import weights
-from loraga.model.kinds import Convolution
 from loraga.model.targets import Target
 from loraga.planning.outliers import Sensitivity, sum_without_outliers
 from loraga.recipes import RECIPES
@@ -66,17 +65,17 @@ def steepness(factors: FactorsByBlock, samples: dict[str, Sample], recipe: Recip
     """
     sizes = {t: samples[t.name].mean_square for t, _ in factors if t.name in samples}
     usual = median(sizes.values()) if sizes else None
-    to_a_step = to_convolutions = 0.0
+    to_a_step = in_full = 0.0
     others = []
     for (target, _), found in factors.items():
         of_step, of_change = found.sensitivity.tolist()
         of_weight = of_change * sizes.get(target, usual or 1 / target.d_in)
         to_a_step += of_step
-        if isinstance(target, Convolution):  # a ResNet's differ by hundreds of times, and all of them count
-            to_convolutions += of_weight
-        else:
+        if target.may_be_an_outlier:
             others.append(Sensitivity(of_weight, of_step))
-    to_the_weights = to_convolutions + sum_without_outliers(others, recipe.outlier_multiple)
+        else:
+            in_full += of_weight
+    to_the_weights = in_full + sum_without_outliers(others, recipe.outlier_multiple)
     return math.sqrt(to_a_step / to_the_weights) if 0 < to_the_weights < math.inf else 0
 
 
