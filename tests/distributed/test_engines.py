@@ -104,6 +104,24 @@ def test_a_whitened_step_s_collectives_do_not_grow_with_the_blocks():
     assert 0 < few_blocks == more_blocks
 
 
+def whitened_steps(wrap):
+    """Every rank has the same batches. The head and the norms are stepped and clipped too."""
+    config = tiny.lora(modules_to_save=["lm_head", "norm"])
+    model = wrap(loraga.init(tiny.llama(), DATA, len(DATA), lora_config=config, recipe="whitened"))
+    return tiny.logits(tiny.train_with(model, DATA, *loraga.create_optimizer(model, len(DATA), lr=5e-3)))
+
+
+def on_three_shards():
+    assert tiny.RANK == 4  # so the last rank has none of A's rows
+    return whitened_steps(shard), whitened_steps(lambda model: model)
+
+
+def test_whitened_steps_on_uneven_and_empty_shards():
+    for sharded, plain in run_ranks(3, on_three_shards):
+        oracle.assert_close(sharded, plain, 1e-3)
+        assert (plain - tiny.logits(tiny.llama())).abs().max() > 0.05
+
+
 def init_then_distribute(wrap, offset, folder):
     data = Engine(None).share_of(DATA)
     model = wrap(loraga.init(fresh(), data, len(data), offset=offset))
