@@ -8,6 +8,7 @@ arms:
   whitened: &ours {method: loraga, options: {recipe: whitened, iters: 4}, seeds: [0, 1, 2]}
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 0.5}}
+  rate-quadrupled: {method: loraga, options: {recipe: whitened, iters: 4, rate_times: 4}}
   whitened-half: {<<: *ours, setting: {steps: 8}}
   lora: {method: lora, lr: 4.6e-3, seeds: [0, 1, 2]}
   lora-betas: {method: lora, lr: 4.6e-3, betas: [[0.6, 0.95]], seeds: [0, 1, 2]}
