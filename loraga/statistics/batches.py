@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
@@ -125,9 +125,9 @@ def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, A
     }
 
 
-def length_of(dataloader: Iterable[Any]) -> int:
+def length_of(dataloader: Any) -> int:
     """Zero if it does not say."""
     try:
-        return len(dataloader) if isinstance(dataloader, Sized) else 0
-    except TypeError:  # a DataLoader over an iterable data set
+        return len(dataloader)
+    except TypeError:  # a generator, or a DataLoader over an iterable data set
         return 0

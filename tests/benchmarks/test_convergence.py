@@ -322,9 +322,7 @@ def test_wikitext_s_sentences_are_put_back_together_and_every_token_is_a_label(t
     for name in ("valid.txt", "test.txt"):
         lines = f" = Mill = \n \n {kept} . It burned . {kept} of <unk> . \n"
         (tmp_path / "wikitext" / name).write_text(lines)
-    sizes = {"batch_size": 1, "micro_batch": 1, "steps": 1, "tune_rows": 0, "test_rows": 9, "longest": 999}
-    setting = Setting(task="wiki-sentences", model=str(model_folder), **sizes)
-    task = TASKS[setting.task](setting, tmp_path, "cpu")
+    task = TASKS["wiki-sentences"](setting_of(model_folder, tune_rows=0, longest=999), tmp_path, "cpu")
     assert task.read(tmp_path)[0] == [
         ("", "The mill (built in 1820) was the town's largest, with a 3.5-metre wheel.")
     ]
