@@ -42,6 +42,7 @@ class Terrain:
     start_size: float = 1  # see `planning.scaling`
     descent: float = 0  # see `planning.factors.descent`
     head_alignment: float = 0  # see `planning.head.HeadMeasures`
+    batch_size: int = 0  # the Trainer's, for one device, if the callback ran the init
 
     def unit_rate(self, layers: int) -> float:
         """The rate at which a step disturbs the loss as a change of each weight by its own size would, if the

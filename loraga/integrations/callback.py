@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -116,6 +116,8 @@ class LoraGACallback(TrainerCallback):
                 group=self._group,
                 **asdict(self._settings),
             )
+        record = self._open(model).config.record
+        record.terrain = replace(record.terrain, batch_size=trainer_optimizer.device_batch_size(trainer))
         trainer.optimizer.zero_grad()  # the init cannot see a loss's own parameters through FSDP
 
     def _continue(self, subject: Subject, step: int) -> None:
@@ -163,6 +165,7 @@ class LoraGACallback(TrainerCallback):
             trainer_optimizer.adopt_pace(trainer, subject)
         elif isinstance(self._lr, Real):
             trainer_optimizer.warn_if_the_checkpoint_overrides(trainer, float(self._lr))
+        trainer_optimizer.note_our_choices(trainer, rate_is_chosen)
 
     def _set_rate(self, trainer: Any, subject: Subject, is_chosen: bool) -> None:
         if is_chosen:
@@ -194,9 +197,8 @@ def _check_batches_are_whole(trainer: Any) -> None:
 
 
 def _loader(trainer: Any) -> Any:
-    """Under DataParallel a batch is for all the GPUs, and the init's passes run on one."""
-    if trainer.args.n_gpu > 1:
-        trainer._train_batch_size = max(1, trainer._train_batch_size // trainer.args.n_gpu)
+    """The init's passes run on one device."""
+    trainer._train_batch_size = trainer_optimizer.device_batch_size(trainer)
     return trainer.get_train_dataloader()
 
 

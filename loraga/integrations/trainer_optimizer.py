@@ -7,7 +7,7 @@ from dataclasses import fields
 from functools import partial
 from itertools import product
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.optim import AdamW
@@ -24,6 +24,11 @@ from loraga.optim.groups import Groups, trained_parameters
 MOST_ABOVE, MOST_BELOW = 5, 10
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused")
 _TAKEN_OVER = ("lr", "betas", "eps", "weight_decay", "params", "optimizer_dict")  # the last two are groups
+
+
+class _Choices(NamedTuple):
+    rate: bool = False
+    betas: tuple[float, float] | None = None
 
 
 def is_default(args: Any, *names: str) -> bool:
@@ -82,7 +87,7 @@ def has_default_rate(trainer: Any) -> bool:
     """A subclass may have built the optimizer with rates of its own."""
     optimizer, default = unwrapped(trainer.optimizer), trainer.args.learning_rate
     rates = [getattr(optimizer, "defaults", {}).get("lr") or default]
-    if starts_anew(trainer) and not hasattr(optimizer, "loraga_chose"):  # or else we may have set them
+    if starts_anew(trainer) and not _our_choices(trainer).rate:
         rates += [group.get("initial_lr", default) for group in optimizer.param_groups]
     as_configured = all(math.isclose(each, default, rel_tol=1e-6) for each in rates)
     return as_configured and is_default(trainer.args, "learning_rate")
@@ -108,6 +113,8 @@ def begin_run(trainer: Any) -> None:
     if isinstance(optimizer := unwrapped(trainer.optimizer), _AdamForTrainer):
         if trainer.state.global_step == 0:  # a second `train()` starts the schedule again
             optimizer.state.clear()
+            for group in optimizer.param_groups:
+                rise.allow(group, rise.Limits())
         # Trainer counts its steps only as training begins, and a resumed run may have more of them.
         for group in optimizer.param_groups:
             group["steps"] = trainer.state.max_steps
@@ -122,7 +129,7 @@ def adopt_schedule(trainer: Any, subject: Subject, rate_is_chosen: bool) -> None
             scheduler.lr_lambdas = groups.schedules()
         elif rate_is_chosen:
             scheduler.lr_lambdas = groups.held_back_for_a_head(scheduler.lr_lambdas)
-        _set_peaks(trainer, rise.follow(scheduler).base_lrs)
+        _set_peaks(trainer, rise.follow(scheduler, unwrapped(trainer.optimizer)).base_lrs)
 
 
 def _has_default_schedule(trainer: Any, scheduler: LambdaLR) -> bool:
@@ -156,7 +163,6 @@ def adopt_rate(trainer: Any, subject: Subject, lr: float | None) -> None:
     else:
         groups.allow_rise(peak)
     _set_peaks(trainer, groups.peaks(peak))
-    optimizer.loraga_chose = True  # for a second `train()`
     _warn_if_the_floor_moves(trainer, peak)
 
 
@@ -188,17 +194,37 @@ def _chosen_rate(trainer: Any, subject: Subject) -> float:
     return rate.chosen_rate(subject, trainer.state.max_steps, _batches_per_step(trainer, subject))
 
 
-def _batches_per_step(trainer: Any, subject: Subject) -> int:
+def _batches_per_step(trainer: Any, subject: Subject) -> float:
+    """`auto_find_batch_size` may have lowered the batch since the init."""
     args, terrain = trainer.args, subject.config.record.terrain
-    return args.gradient_accumulation_steps * max(1, args.n_gpu) * (terrain.ranks if terrain else 1)
+    in_a_process = max(1, args.n_gpu)
+    if terrain and terrain.batch_size:
+        in_a_process = trainer._train_batch_size / terrain.batch_size
+    return args.gradient_accumulation_steps * in_a_process * (terrain.ranks if terrain else 1)
+
+
+def device_batch_size(trainer: Any) -> int:
+    """Under DataParallel the trainer's batch is for all the GPUs."""
+    return max(1, trainer._train_batch_size // max(1, trainer.args.n_gpu))
 
 
 def adopt_betas(trainer: Any) -> None:
     args = trainer.args
     if is_default(args, "adam_beta1", "adam_beta2"):
+        unset = (args.adam_beta1, args.adam_beta2), _our_choices(trainer).betas
         for group in unwrapped(trainer.optimizer).param_groups:
-            if tuple(group.get("betas", ())) == (args.adam_beta1, args.adam_beta2):
+            if tuple(group.get("betas", ())) in unset:
                 group["betas"] = timing.chosen_betas(trainer.state.max_steps)
+
+
+def note_our_choices(trainer: Any, rate_is_chosen: bool) -> None:
+    """Trainer keeps its optimizer for a second `train()`, which must not take them for the user's."""
+    betas = timing.chosen_betas(trainer.state.max_steps)
+    unwrapped(trainer.optimizer).loraga_chose = _Choices(rate_is_chosen, betas)
+
+
+def _our_choices(trainer: Any) -> _Choices:
+    return getattr(unwrapped(trainer.optimizer), "loraga_chose", _Choices())
 
 
 def _scheduler(trainer: Any) -> Any:

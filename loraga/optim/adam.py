@@ -9,10 +9,12 @@ others still gain from every row. So the updates' P is raised to a power that gr
 """
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.distributed.sharding import compute_device, local, summed_over_shards
 from loraga.errors import LoraGAError, warn
@@ -40,7 +42,8 @@ class WhitenedAdam(torch.optim.Optimizer):
     `steps` is the run's length. Without it, P stays as it is.
     """
 
-    _coordinates: Callable[[], dict[Tensor, Coordinates]] | None = None  # a pickle leaves it behind
+    _coordinates: Callable[[], dict[Tensor, Coordinates]] | None = None
+    rising_schedule: LambdaLR | None = None  # a copy leaves it behind
 
     def __init__(
         self,
@@ -70,11 +73,16 @@ class WhitenedAdam(torch.optim.Optimizer):
         with full_precision(stack.parameters[0].device for stack in stacks):
             gradients = [stack.whitened(stack.gradients()) for stack in stacks]
             _clip(stacks, gradients, self.param_groups[0]["max_grad_norm"])
-            for group in self.param_groups:
+            for group in self.param_groups if rise.is_followed(self) else []:
                 _note_rise(group, stacks, gradients)
             for stack in stacks:
                 _move(stack, _adam(stack, gradients.pop(0)))
         return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy from before the first step needs the coordinates too."""
+        known = self._coordinates() if self._coordinates and not self.state else {}
+        return super().__getstate__() | {"_coordinates": partial(dict, known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not all("max_grad_norm" in group for group in state_dict["param_groups"]):

@@ -15,9 +15,10 @@ from loraga.maths.halves import SIDES, Side
 from loraga.maths.whitening import Whitener
 from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
-from loraga.optim import rate, rise, stall, timing
+from loraga.optim import rate, rise, timing
 from loraga.optim.adam import Coordinates, WhitenedAdam
 from loraga.optim.groups import Groups, trained_parameters, whitened_head
+from loraga.optim.schedule_checks import ScheduleChecks
 
 
 def create_optimizer(
@@ -32,7 +33,8 @@ def create_optimizer(
 ) -> tuple[torch.optim.Optimizer, LambdaLR]:
     """An optimizer for everything that trains, and its schedule: a short warm-up, then a decay to zero.
 
-    Step both after each backward pass. Their state dicts hold all that a resumed run needs.
+    Step the schedule once after each step of the optimizer. Their state dicts hold all that a resumed run
+    needs.
 
     Args:
         steps: how many optimizer steps the whole run takes.
@@ -41,12 +43,12 @@ def create_optimizer(
         batches_per_step: how many batches of the init's size make one step, over all ranks. By default
             each rank has one; with gradient accumulation, multiply by that.
     """
-    _check_number("steps", steps, Integral, 1)
-    _check_number("weight_decay", weight_decay, Real, 0)
+    steps = _plain_number("steps", steps, int, 1)
+    weight_decay = _plain_number("weight_decay", weight_decay, float, 0)
     if lr is not None:
-        _check_number("lr", lr, Real, 0)
+        lr = _plain_number("lr", lr, float, 0)
     if batches_per_step is not None:
-        _check_number("batches_per_step", batches_per_step, Real, 1e-6)
+        batches_per_step = _plain_number("batches_per_step", batches_per_step, float, 1e-6)
     if betas is not None and not (len(betas) == 2 and all(0 <= beta < 1 for beta in betas)):
         raise LoraGAError(f"betas must be two numbers from 0 to below 1, not {betas!r}.")
     if initialised_config(model, adapter_name) is None:
@@ -59,7 +61,7 @@ def create_optimizer(
     by_kind = [{"params": members} for members in trained if members]
     options: Any = {
         "lr": peak,
-        "betas": tuple(betas or timing.chosen_betas(steps)),
+        "betas": timing.chosen_betas(steps) if betas is None else tuple(map(float, betas)),
         "weight_decay": weight_decay,
     }
     optimizer: torch.optim.Optimizer
@@ -67,17 +69,15 @@ def create_optimizer(
         optimizer = torch.optim.AdamW(by_kind, **options)
     else:
         check_has_whitening(subject)
-        optimizer = WhitenedAdam(
-            by_kind, coordinates=partial(coordinates, subject), steps=int(steps), **options
-        )
+        optimizer = WhitenedAdam(by_kind, coordinates=partial(coordinates, subject), steps=steps, **options)
     groups = Groups(optimizer, subject, steps, batches_per_step)
     if lr is None:
         for group, its_own in zip(optimizer.param_groups, groups.peaks(peak), strict=True):
             group["lr"] = its_own
         groups.allow_rise(peak)
     groups.set_pace(peak)
-    schedule = rise.follow(LambdaLR(optimizer, groups.schedules()))
-    stall.watch(schedule, steps)
+    schedule = rise.follow(LambdaLR(optimizer, groups.schedules()), optimizer)
+    optimizer.register_step_post_hook(ScheduleChecks(schedule, steps))
     return optimizer, schedule
 
 
@@ -116,7 +116,9 @@ def _blank(target: Target, length: int) -> Whitener:
     return Whitener(basis.half(), shrink)
 
 
-def _check_number(name: str, value: Any, kind: type, least: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, kind) or not least <= value < math.inf:  # type: ignore[operator]
-        what = "a whole number" if kind is Integral else "a number"
+def _plain_number(name: str, value: Any, kind: type, least: float) -> Any:
+    """One of numpy's would end up in the optimizer's state, and `torch.load` would refuse that."""
+    like, what = (Integral, "a whole number") if kind is int else (Real, "a number")
+    if isinstance(value, bool) or not isinstance(value, like) or not least <= kind(value) < math.inf:
         raise LoraGAError(f"{name} must be {what}, {least:g} or more, not {value!r}.")
+    return kind(value)

@@ -63,10 +63,17 @@ def note(group: Group, agreement: float) -> None:
         group["rise"] = max(group["rise"], min(wanted, limit))
 
 
-def follow(schedule: LambdaLR) -> LambdaLR:
+def follow(schedule: LambdaLR, optimizer: Any) -> LambdaLR:
+    """The schedule's own `optimizer` may be an engine's wrapper of this one."""
+    optimizer.rising_schedule = schedule
     shares = enumerate(schedule.lr_lambdas)
     schedule.lr_lambdas = [partial(_raised, share, schedule.optimizer, index) for index, share in shares]
     return schedule
+
+
+def is_followed(optimizer: Any) -> bool:
+    """Not if the user has put another schedule in its place. A rise would then only slow A down."""
+    return optimizer.rising_schedule is None or optimizer.rising_schedule.last_epoch > 0
 
 
 def _raised(share: Callable[[int], float], optimizer: Any, index: int, step: int) -> float:

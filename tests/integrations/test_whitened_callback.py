@@ -138,6 +138,36 @@ def test_our_optimizer_without_its_schedule_gets_it_back(tmp_path):
     assert rates(with_schedule=False) == pytest.approx(rates(with_schedule=True))
 
 
+class OneStep(TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop = True
+
+
+def choices(trainer):
+    trainer.add_callback(OneStep)
+    trainer.train()
+    return [trainer.optimizer.param_groups[0][name] for name in ("initial_lr", "betas", "pace")]
+
+
+def test_a_second_train_call_chooses_for_its_own_length(tmp_path):
+    tried = trained(tmp_path)
+    tried.args.max_steps = 600
+    assert choices(tried) == choices(make_trainer(tmp_path, max_steps=600))
+
+
+def test_the_rate_is_for_the_batch_that_auto_find_batch_size_ends_with(tmp_path):
+    def room_for_two_rows_after_the_init(model, _, batch):
+        if len(batch["input_ids"]) > 2 and not model.peft_config["default"].pending:
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    settings = {"per_device_train_batch_size": 4, "auto_find_batch_size": True, "max_steps": -1}
+    trainer = make_trainer(tmp_path, ROWS * 10, num_train_epochs=2, **settings)
+    trainer.model.register_forward_pre_hook(room_for_two_rows_after_the_init, with_kwargs=True)
+    found = choices(trainer)
+    optimizer, _ = loraga.create_optimizer(trainer.model, 10 * len(ROWS), batches_per_step=0.5)
+    assert found == [optimizer.param_groups[0][name] for name in ("initial_lr", "betas", "pace")]
+
+
 def test_what_the_user_has_set_wins(tmp_path):
     trainer = trained(tmp_path, learning_rate=1e-3, adam_beta1=0.8, lr_scheduler_type="constant")
     (group,) = trainer.optimizer.param_groups

@@ -4,6 +4,7 @@ import copy
 import io
 import json
 
+import numpy as np
 import pytest
 import torch
 from peft import get_peft_model
@@ -183,10 +184,11 @@ def test_the_user_s_rate_wins_and_other_parameters_get_a_safe_one():
 def assert_warms_up_and_falls(model, power, **options):
     optimizer, schedule = loraga.create_optimizer(model, 40, lr=1, **options)
     rates = []
-    for _ in range(42):
-        rates.append(optimizer.param_groups[0]["lr"])
-        optimizer.step()
-        schedule.step()
+    with pytest.warns(loraga.LoraGAWarning, match="ended after its 40 steps"):
+        for _ in range(42):
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            schedule.step()
     assert rates == pytest.approx([1 / 3, 2 / 3, *((n / 38) ** power for n in range(38, 0, -1)), 0, 0])
 
 
@@ -225,3 +227,33 @@ def test_a_run_that_is_extended_spreads_its_whitening_over_the_new_length(batche
     longer.load_state_dict(short.state_dict())
     assert [group["steps"] for group in longer.param_groups] == [32]
     assert {state["step"] for state in longer.state.values()} == {len(batches)}
+
+
+def pickled(value):
+    torch.save(value, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, pickled])
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_copy_trains_as_the_original_does(copied, steps_before, batches):
+    model = tiny.initialised(**WHITENED)
+    steppers = loraga.create_optimizer(model, 20)
+    twin, *its_steppers = copied([tiny.train_with(model, batches[:steps_before], *steppers), *steppers])
+    tiny.train_with(twin, batches, *its_steppers)
+    oracle.assert_same_tensors(twin, tiny.train_with(model, batches, *steppers))
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        {"batches_per_step": np.float32(2)},
+        {"lr": np.float64(1e-3), "betas": np.array([0.9, 0.99]), "weight_decay": np.float64(0.1)},
+    ],
+)
+def test_numpy_s_numbers_give_states_that_torch_loads(numbers, batches, tmp_path):
+    model = tiny.initialised(**WHITENED)
+    steppers = loraga.create_optimizer(model, np.int64(100), **numbers)
+    tiny.train_with(model, batches[:2], *steppers)
+    torch.save([each.state_dict() for each in steppers], tmp_path / "states")
+    assert torch.load(tmp_path / "states")[0]["param_groups"] == steppers[0].state_dict()["param_groups"]

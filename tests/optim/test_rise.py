@@ -92,6 +92,18 @@ def test_the_rate_stays(gradients, options):
     assert torch.allclose(found, torch.ones_like(found))
 
 
+@pytest.mark.parametrize("schedules", [[], [torch.optim.lr_scheduler.CosineAnnealingLR]])
+def test_under_another_schedule_a_chosen_rate_trains_as_the_same_given_one(schedules):
+    def trained(lr):
+        optimizer, _ = loraga.create_optimizer(model := started(), 40, lr=lr)
+        peak = optimizer.param_groups[0]["lr"] = optimizer.param_groups[0]["initial_lr"]
+        others = [schedule(optimizer, 40) for schedule in schedules]
+        return tiny.train_with(model, tiny.batches(1) * 6, optimizer, *others), peak
+
+    chosen, peak = trained(None)
+    oracle.assert_same_tensors(chosen, trained(peak)[0])
+
+
 def test_a_run_that_is_resumed_as_the_rate_rises_is_exact(tmp_path):
     model, data = started(), tiny.batches(1) * 6
     steppers = loraga.create_optimizer(model, 40)
@@ -138,6 +150,18 @@ def test_a_second_train_call_starts_the_step_s_course_again(tmp_path):
     for _ in range(2):
         trainer.train()
     assert {state["step"] for state in trainer.optimizer.state.values()} == {3}
+
+
+def test_a_second_train_call_is_the_same_after_a_resume(tmp_path):
+    settings = {"lora": {"lora_alpha": 64}, "max_steps": 20, "save_steps": 10}
+    whole, again = (make_trainer(tmp_path / name, ROWS[:2], **settings) for name in "ab")
+    whole.train()
+    again.train(resume_from_checkpoint=str(tmp_path / "a/checkpoint-10"))
+    assert again.optimizer.param_groups[0]["rise"] > 1
+    for trainer in (whole, again):
+        torch.manual_seed(0)
+        trainer.train()
+    oracle.assert_same_tensors(again.model, whole.model)
 
 
 def most_rise(model, batches_per_step=1):
