@@ -42,7 +42,8 @@ class Terrain:
     start_size: float = 1  # see `planning.scaling`
     descent: float = 0  # see `planning.factors.descent`
     head_alignment: float = 0  # see `planning.head.HeadMeasures`
-    batch_size: int = 0  # the Trainer's, for one device, if the callback ran the init
+    batch_size: int = 0  # 0 if the loader did not say
+    processes: int = 0  # all of them, in the init's group or not
 
     def unit_rate(self, layers: int) -> float:
         """The rate at which a step disturbs the loss as a change of each weight by its own size would, if the

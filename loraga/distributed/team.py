@@ -27,6 +27,14 @@ class _PeerFailed(LoraGAError):
     pass
 
 
+def has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def processes() -> int:
+    return dist.get_world_size() if has_process_group() else 1
+
+
 class Team:
     """With no group it is a team of one, and every method is free."""
 
@@ -42,7 +50,7 @@ class Team:
     @classmethod
     def join(cls, group: Any, model: Any) -> "Team":
         """The team of `group`, or of all processes. A collective."""
-        if not (dist.is_available() and dist.is_initialized()):
+        if not has_process_group():
             return cls()
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):

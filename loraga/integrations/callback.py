@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from numbers import Real
 from pathlib import Path
@@ -28,6 +28,7 @@ from loraga.integrations import trainer_optimizer
 from loraga.integrations.streams import replaying
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, has_adapter, open_subject
+from loraga.optim.batch import note_batch_size
 from loraga.optim.create import check_has_whitening
 from loraga.planning import preflight
 from loraga.recipes import RECIPES
@@ -116,8 +117,7 @@ class LoraGACallback(TrainerCallback):
                 group=self._group,
                 **asdict(self._settings),
             )
-        record = self._open(model).config.record
-        record.terrain = replace(record.terrain, batch_size=trainer_optimizer.device_batch_size(trainer))
+        note_batch_size(self._open(model), trainer_optimizer.device_batch_size(trainer))
         trainer.optimizer.zero_grad()  # the init cannot see a loss's own parameters through FSDP
 
     def _continue(self, subject: Subject, step: int) -> None:

@@ -22,9 +22,11 @@ from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import open_subject
+from loraga.optim.batch import batches_in_a_pass, note_batch_size
 from loraga.optim.create import create_optimizer
 from loraga.planning import preflight
 from loraga.settings import Settings
+from loraga.statistics.batches import batch_size_of
 
 
 class LoraGAMixin:
@@ -58,7 +60,8 @@ class LoraGAMixin:
         if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
             raise LoraGAError("The schedule needs the run's length. Give the Trainer max_steps.")
         _initialise(self)
-        batches = trainer.accumulate_grad_batches * trainer.world_size
+        in_a_pass = batches_in_a_pass(open_subject(self, None, None), batch_size_of(trainer.train_dataloader))
+        batches = trainer.accumulate_grad_batches * in_a_pass
         lr = self.loraga_options.get("lr")
         optimizer, schedule = create_optimizer(self, steps, lr=lr, batches_per_step=batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -82,7 +85,7 @@ def _initialise(module: Any) -> None:
     if not module.automatic_optimization or "dataloader_iter" in _step_arguments(module):
         raise LoraGAError(
             "This training_step steps the optimizer or reads the loader itself, so loraga cannot take its "
-            "loss. Call loraga.init on the model before fit."
+            "loss. Call loraga.init on the model before fit, or with several processes in setup."
         )
     trainer.fit_loop.setup_data()
     # A new one of the trainer's kind, since the trainer has already begun to read its own.
@@ -90,6 +93,7 @@ def _initialise(module: Any) -> None:
     options = {name: value for name, value in module.loraga_options.items() if name != "lr"}
     with _idle_optimizer(module), trainer.precision_plugin.train_step_context():
         init(module, _batches(module, loaders), loss_fn=_training_loss, **options)
+    note_batch_size(open_subject(module, None, None), batch_size_of(trainer.train_dataloader))
     for loader in loaders.flattened:
         if getattr(loader, "persistent_workers", False):
             iter(loader)  # all its readers share one iterator, and this rewinds it

@@ -17,6 +17,7 @@ from loraga.errors import LoraGAError, warn
 from loraga.model.subject import Subject, open_subject
 from loraga.optim import rate, rise, timing
 from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
+from loraga.optim.batch import batches_in_a_pass
 from loraga.optim.create import coordinates
 from loraga.optim.groups import Groups, trained_parameters
 
@@ -195,16 +196,12 @@ def _chosen_rate(trainer: Any, subject: Subject) -> float:
 
 
 def _batches_per_step(trainer: Any, subject: Subject) -> float:
-    """`auto_find_batch_size` may have lowered the batch since the init."""
-    args, terrain = trainer.args, subject.config.record.terrain
-    in_a_process = max(1, args.n_gpu)
-    if terrain and terrain.batch_size:
-        in_a_process = trainer._train_batch_size / terrain.batch_size
-    return args.gradient_accumulation_steps * in_a_process * (terrain.ranks if terrain else 1)
+    passes = trainer.args.gradient_accumulation_steps * max(1, trainer.args.n_gpu)
+    return passes * batches_in_a_pass(subject, device_batch_size(trainer))
 
 
 def device_batch_size(trainer: Any) -> int:
-    """Under DataParallel the trainer's batch is for all the GPUs."""
+    """As `auto_find_batch_size` has left it. Under DataParallel the trainer's is for all the GPUs."""
     return max(1, trainer._train_batch_size // max(1, trainer.args.n_gpu))
 
 

@@ -14,6 +14,8 @@ from loraga.data.layouts import Example
 from loraga.jobs import loading
 from loraga.jobs.config import Job, world_size
 from loraga.jobs.encoding import encoded, preview
+from loraga.model.subject import open_subject
+from loraga.optim.batch import note_batch_size
 
 
 def initialise(job: Job, examples: list[Example], *, check_only: bool = False) -> None:
@@ -31,6 +33,7 @@ def initialise(job: Job, examples: list[Example], *, check_only: bool = False) -
             job, encoder, device, max(len(part) for row in rows for part in row.values())
         )
         model = init(base, batches, lora_config=loading.for_model(lora_config, base), **job.init)
+    note_batch_size(open_subject(model, None, None), job.batch_size)
     if rank == 0:
         with new_folder(Path(job.output).expanduser()) as folder:
             model.save_pretrained(folder, save_embedding_layers=False)

@@ -80,8 +80,8 @@ class WhitenedAdam(torch.optim.Optimizer):
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy from before the first step needs the coordinates too."""
-        known = self._coordinates() if self._coordinates and not self.state else {}
+        """A copy from before a factor's first step needs the coordinates too."""
+        known = self._coordinates() if self._coordinates else {}
         return super().__getstate__() | {"_coordinates": partial(dict, known)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -111,7 +111,8 @@ class WhitenedAdam(torch.optim.Optimizer):
         if not new or all(parameter.grad is None for parameter in new):
             return
         known = self._coordinates() if self._coordinates else {}
-        if known and not self.state and not any(parameter in known for parameter in new):
+        are_hidden = any(p.requires_grad for p in known) and known.keys().isdisjoint(self._parameters())
+        if are_hidden and not self.state:
             warn(HIDDEN_FACTORS)
         for parameter in new:
             zeros = torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))

@@ -17,6 +17,7 @@ from loraga.model.subject import Subject, initialised_config, open_subject
 from loraga.model.targets import Target
 from loraga.optim import rate, rise, timing
 from loraga.optim.adam import Coordinates, WhitenedAdam
+from loraga.optim.batch import batches_in_a_pass
 from loraga.optim.groups import Groups, trained_parameters, whitened_head
 from loraga.optim.schedule_checks import ScheduleChecks
 
@@ -56,7 +57,11 @@ def create_optimizer(
     subject = open_subject(model, None, adapter_name)
     trained = trained_parameters(subject)
     if not trained.factors:
-        raise LoraGAError(f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter.")
+        raise LoraGAError(
+            f"Adapter {subject.adapter!r} is frozen. Make it the active one, with set_adapter. To hold it "
+            "still at first, freeze it after create_optimizer."
+        )
+    batches_per_step = batches_per_step or batches_in_a_pass(subject)
     peak = rate.chosen_rate(subject, steps, batches_per_step) if lr is None else lr
     by_kind = [{"params": members} for members in trained if members]
     options: Any = {

@@ -45,7 +45,7 @@ def whitened_head(subject: Subject) -> list[HeadLayer]:
 class Groups:
     """An optimizer's groups, over one run. Each list that comes back has an entry for each group."""
 
-    def __init__(self, optimizer: Any, subject: Subject, steps: int, batches_per_step: float | None) -> None:
+    def __init__(self, optimizer: Any, subject: Subject, steps: int, batches_per_step: float) -> None:
         record = subject.config.record
         self._steps, self._batches_per_step, self._terrain = steps, batches_per_step, record.terrain
         self._is_whitened = isinstance(optimizer, WhitenedAdam)

@@ -18,7 +18,7 @@ SHARE_FOR_PLAIN_ADAM = 0.6
 MOST_FOR_OTHER_PARAMETERS = 3e-4
 
 
-def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = None) -> float:
+def chosen_rate(subject: Subject, steps: int, batches_per_step: float) -> float:
     """The rate at which a step disturbs the loss as much as changing the weights by a fixed share would."""
     record, targets = subject.config.record, subject.targets
     terrain = record.terrain
@@ -36,7 +36,7 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float | None = N
     if not record.split:
         return WhitenedRates(subject, steps, batches_per_step).chosen
     # It errs low on a classifier as it is, so every token counts.
-    share = shares.for_noise((terrain.tokens or shares.NOISY_TOKENS) * (batches_per_step or terrain.ranks))
+    share = shares.for_noise((terrain.tokens or shares.NOISY_TOKENS) * batches_per_step)
     share *= min(1, shares.for_length(steps, LORA_GA_STEPS))
     return LORA_GA_STEP * terrain.unit_rate(len(targets)) * share
 

@@ -21,16 +21,16 @@ def is_sparsely_labelled(terrain: Terrain) -> bool:
     return 0 < TOKENS_PER_LABEL * terrain.labels < terrain.tokens
 
 
-def has_few_labels(terrain: Terrain | None, batches_per_step: float | None = None) -> bool:
+def has_few_labels(terrain: Terrain | None, batches_per_step: float) -> bool:
     """Whether steps are noisy for want of labels, as a classifier's are. A late decay ends on that noise."""
     if terrain is None or not is_sparsely_labelled(terrain):
         return False
-    return _counted_tokens(terrain) * (batches_per_step or terrain.ranks) < NOISY_TOKENS
+    return _counted_tokens(terrain) * batches_per_step < NOISY_TOKENS
 
 
-def for_run(terrain: Terrain, steps: int, batches_per_step: float | None) -> float:
+def for_run(terrain: Terrain, steps: int, batches_per_step: float) -> float:
     """Of a whitened rate, for the batch and the run's length together."""
-    tokens = _counted_tokens(terrain, max(1, NOISY_STEPS / steps)) * (batches_per_step or terrain.ranks)
+    tokens = _counted_tokens(terrain, max(1, NOISY_STEPS / steps)) * batches_per_step
     return for_noise(tokens) * for_length(steps)
 
 

@@ -41,7 +41,7 @@ MOST_RISE = 16
 class WhitenedRates:
     """For a run whose record has its terrain and its report."""
 
-    def __init__(self, subject: Subject, steps: int, batches_per_step: float | None) -> None:
+    def __init__(self, subject: Subject, steps: int, batches_per_step: float) -> None:
         self._subject, self._steps = subject, steps
         self._terrain: Terrain = subject.config.record.terrain
         self._for_run = shares.for_run(self._terrain, steps, batches_per_step)

@@ -12,7 +12,7 @@ from loraga.adapter.install import Plan
 from loraga.adapter.start import Start
 from loraga.adapter.whitening import Whitening
 from loraga.checkpoint.record import Terrain
-from loraga.distributed.team import Team
+from loraga.distributed.team import Team, processes
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
 from loraga.model.heads import HeadLayer, find_head
@@ -29,7 +29,7 @@ from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Factors, gradient_rank
 from loraga.reporting import NO_GRADIENT, LayerReport, Report
 from loraga.settings import Settings
-from loraga.statistics.batches import DEFAULT_LOSS, LossFn
+from loraga.statistics.batches import DEFAULT_LOSS, LossFn, batch_size_of
 from loraga.statistics.estimate import estimate
 
 MOST_REPORTED_VALUES = 64
@@ -44,6 +44,7 @@ def make_plan(
     preflight.check_fresh(subject)
     preflight.check_can_run(subject)
     preflight.check_offset(subject, settings)
+    preflight.check_the_processes_have_met(settings)
     topology = preflight.read_topology(subject, settings, team)
     settings = replace(settings, seed=team.share(settings.seed)[0])
     unestimated = {t: reason for t in subject.targets if (reason := _why_not_estimated(t, settings))}
@@ -88,6 +89,8 @@ def make_plan(
         feature_steepness=feature_steepness(factors, head.sensitivity),
         start_size=start_size,
         descent=descent(factors, tally),
+        batch_size=batch_size_of(dataloader),
+        processes=processes(),
     )
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)

@@ -1,5 +1,6 @@
 """What is checked and recorded about a model before any batch runs or any checkpoint loads."""
 
+import os
 from dataclasses import asdict, replace
 
 import torch
@@ -12,7 +13,7 @@ from loraga.checkpoint.record import Record
 from loraga.checkpoint.sizes import resized, unscaled
 from loraga.compat.torch_versions import uses_tf32
 from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
-from loraga.distributed.team import Team
+from loraga.distributed.team import Team, has_process_group
 from loraga.errors import LoraGAError, listed, warn
 from loraga.model import norms, refusals, weights
 from loraga.model.hosts import is_from
@@ -109,6 +110,21 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
             f"The base's checkpoint seems to lack them, so {listed(new, 3)} may start random on each load, "
             "and a saved adapter would then give other outputs. List them in modules_to_save."
         )
+
+
+def check_the_processes_have_met(settings: Settings) -> None:
+    """DDP would later hand out rank 0's factors, but not its whitening or its rate."""
+    launched = os.environ.get("WORLD_SIZE", "1")
+    if launched == "1" or has_process_group():
+        return
+    message = (
+        f"WORLD_SIZE is {launched}, but there is no process group yet, so each process would have an init "
+        "and a chosen rate of its own, and the replicas would drift apart. Make the Accelerator or call "
+        "init_process_group first. For separate runs, unset WORLD_SIZE."
+    )
+    if not RECIPES[settings.recipe].has_offset:
+        raise LoraGAError(message)
+    warn(message)  # with a rate of the user's, rank 0's init is right for all
 
 
 def read_topology(subject: Subject, settings: Settings, team: Team) -> Topology:

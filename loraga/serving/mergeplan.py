@@ -165,6 +165,8 @@ class MergePlan:
             factors = partial(self._piece_factors, pair, experts, scaling, transposed, piece, parts)
             output.update = Update(factors, magnitude, transposed)
         if bias := self.adapter.others.get(f"{pair.path}.lora_B.bias"):
+            if not self._base.find(f"{path}.bias"):
+                raise LoraGAError(f"The adapter has a lora_bias, and {path} has no bias. Serve it unmerged.")
             output = self.outputs[self._base.require(f"{path}.bias")[0].entry.key]
             output.update = Update(lambda: (bias.read().reshape(1, -1, 1), np.full((1, 1, 1), scaling, "f4")))
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -13,6 +13,7 @@ import torch
 from accelerate.utils import send_to_device
 from peft import PeftModel
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from loraga.compat.transformers_private import shifts_labels
 from loraga.errors import LoraGAError
@@ -67,11 +68,17 @@ def supervised_tokens(model: nn.Module, batch: Any) -> int | None:
     return int((labels != IGNORED_LABEL).sum())
 
 
-def unpadded_share(batch: Any) -> float:
-    mask = batch.get("attention_mask") if isinstance(batch, Mapping) else None
-    if not isinstance(mask, Tensor) or mask.ndim != 2:
-        return 1
-    return int(mask.count_nonzero()) / max(1, mask.numel())
+def labels_inside(model: nn.Module, batch: Any) -> int | None:
+    """For a batch that only the user's loss can unpack. In a tuple, labels are known by an ignored one."""
+    if is_dataclass(batch):
+        batch = {field.name: getattr(batch, field.name) for field in fields(batch)}
+    batch = batch._asdict() if hasattr(batch, "_asdict") else batch
+    if (count := supervised_tokens(model, batch)) is not None:
+        return count
+    if isinstance(batch, Tensor) and batch.dtype == torch.long and bool((batch == IGNORED_LABEL).any()):
+        return supervised_tokens(model, {"labels": batch})
+    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
+    return sum(labels_inside(model, part) or 0 for part in parts) or None
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,11 @@ def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, A
         for key, value in batch.items()
         if key in parameters or (takes_any and isinstance(value, Tensor | Number | Mapping))
     }
+
+
+def batch_size_of(dataloader: Any) -> int:
+    """Zero if it does not say."""
+    return (dataloader.batch_size or 0) if isinstance(dataloader, DataLoader) else 0
 
 
 def length_of(dataloader: Any) -> int:

@@ -71,6 +71,7 @@ class Sums:
             for target in targets
         }
         self.matrices = [matrix for blocks in self._sums.values() for matrix in blocks]
+        self.targets = list(self._sums)
         self.head = [target for target in self._sums if isinstance(target, HeadLayer)]
         self._sketches = [sketch for matrix in self.matrices for sketch in matrix.sketches.values()]
 

@@ -70,6 +70,7 @@ def test_the_adapter_is_that_of_the_masked_gradient_and_resumes(command, model_f
         data.append({**batch, "labels": labels})
     base = AutoModelForCausalLM.from_pretrained(model_folder)
     expected = tiny.initialised(tiny.llama(vocab_size=260), data, gamma=10)
+    assert json.loads(Path("out/loraga.json").read_text())["terrain"]["batch_size"] == 2
     oracle.assert_same_tensors(loraga.resume(base, "out"), expected)
 
 

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 import loraga
 from loraga.integrations.lightning import LoraGAMixin
 from tests import oracle, tiny
+from tests.trainers import ROWS
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
 
@@ -121,3 +122,12 @@ def test_manual_optimisation_is_refused_unless_the_model_is_initialised(batches)
 def test_a_run_of_unknown_length_is_refused_by_name(batches):
     with pytest.raises(loraga.LoraGAError, match="max_steps"):
         fitted(Module(), loader(batches), epochs=-1)
+
+
+def test_the_rate_follows_a_batch_size_that_is_changed_after_the_init():
+    """As the Tuner's `scale_batch_size` does."""
+    module = Module()
+    fitted(module, DataLoader(ROWS, 2), max_steps=1)
+    expected = loraga.create_optimizer(module, 4, batches_per_step=2)[0].defaults["lr"]
+    fitted(module, DataLoader(ROWS, 4), max_steps=4)
+    assert module.trainer.optimizers[0].defaults["lr"] == expected

@@ -257,3 +257,15 @@ def test_numpy_s_numbers_give_states_that_torch_loads(numbers, batches, tmp_path
     tiny.train_with(model, batches[:2], *steppers)
     torch.save([each.state_dict() for each in steppers], tmp_path / "states")
     assert torch.load(tmp_path / "states")[0]["param_groups"] == steppers[0].state_dict()["param_groups"]
+
+
+def test_factors_that_are_held_still_at_first_get_their_whitening_later(batches, recwarn):
+    model = tiny.initialised(config=tiny.lora(modules_to_save=["norm"]), **WHITENED)
+    optimizer, schedule = loraga.create_optimizer(model, 8)
+    factors = optimizer.param_groups[0]["params"]
+    for trains in (False, True):
+        for factor in factors:
+            factor.requires_grad = trains
+        tiny.train_with(model, batches, optimizer, schedule)
+    assert all("basis" in optimizer.state[factor] for factor in factors)
+    assert not [each for each in recwarn if each.category is loraga.LoraGAWarning]

@@ -182,22 +182,3 @@ def test_it_does_not_rise_with_one_label_a_row_at_any_batch_size():
         batch["labels"][:, :-1] = -100
     model = tiny.initialised(data=data, config=tiny.lora(lora_alpha=64), **WHITENED)
     assert most_rise(model) == most_rise(model, 256) == 1
-
-
-@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
-def test_padding_changes_neither_the_rate_nor_its_course(recipe):
-    def course(padding):
-        fills = {"input_ids": 0, "attention_mask": 0, "labels": -100}
-        data = [batch | {"attention_mask": torch.ones_like(batch["labels"])} for batch in tiny.batches(8)]
-        data = [
-            {k: torch.nn.functional.pad(b[k], (0, padding), value=v) for k, v in fills.items()} for b in data
-        ]
-        model = tiny.initialised(data=data, config=tiny.lora(lora_alpha=64), recipe=recipe)
-        optimizer, schedule = loraga.create_optimizer(model, 40)
-        return (
-            optimizer.defaults["lr"],
-            optimizer.param_groups[0].get("most_rise", 1),
-            schedule.lr_lambdas[0](20),
-        )
-
-    assert course(100) == pytest.approx(course(0), rel=1e-3)

@@ -149,3 +149,10 @@ def test_a_classifier_is_merged_from_its_files_alone_and_exported_in_silence(
     with warnings.catch_warnings():
         warnings.simplefilter("error", loraga.LoraGAWarning)
         loraga.export("classifier", "served")
+
+
+def test_a_lora_bias_on_a_layer_without_a_bias_is_refused_by_name(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    tiny.initialised(config=tiny.lora(lora_bias=True)).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(loraga.LoraGAError, match="lora_bias.*has no bias"):
+        loraga.merge(tmp_path / "base", tmp_path / "adapter", tmp_path / "out")
