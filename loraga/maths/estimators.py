@@ -129,6 +129,12 @@ class Streaming(Sketch):
 
 
 class RoughStreaming(Streaming):
-    """For a long sum, or a recipe that needs the leading subspace but not each singular vector."""
+    """For a recipe that needs the leading subspace but not each singular vector."""
 
     terms_iterated_twice = 1
+
+
+class LongStreaming(Streaming):
+    """For a sum of so many terms that what one iteration misses of the early ones hardly counts."""
+
+    terms_iterated_twice = 0

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from loraga.distributed.sharding import local
 from loraga.maths.covariance import InputCovariance, OutputCovariance
-from loraga.maths.estimators import Exact, RoughStreaming, Streaming
+from loraga.maths.estimators import Exact, LongStreaming, RoughStreaming, Streaming
 from loraga.maths.sketches import Block, Sketch, settle
 from loraga.model.heads import HeadLayer
 from loraga.model.snapshot import full_precision
@@ -20,7 +20,6 @@ from loraga.recipes import RECIPES
 from loraga.recipes.recipe import Need
 from loraga.settings import Settings
 
-# Among so many, what one iteration misses of the early ones hardly counts.
 MANY_BATCHES = 64
 
 
@@ -40,7 +39,9 @@ class MatrixSums:
 def sketch_kinds(target: Target, settings: Settings, batches: int = 0) -> dict[Need, type[Sketch]]:
     """`batches` is how many are sure to come."""
     recipe = RECIPES[settings.recipe]
-    streaming = Streaming if recipe.needs_singular_vectors and batches < MANY_BATCHES else RoughStreaming
+    streaming: type[Sketch] = RoughStreaming
+    if recipe.needs_singular_vectors:
+        streaming = Streaming if batches < MANY_BATCHES else LongStreaming
     kinds: dict[Need, type[Sketch]] = {
         Need.GRADIENT: Exact if settings.estimator == "exact" else streaming,
         Need.INPUTS: InputCovariance,
@@ -58,22 +59,25 @@ class Sums:
     def __init__(
         self, targets: Iterable[Target], settings: Settings, topology: Topology, batches: int
     ) -> None:
-        self._topology = topology
-
-        def sketches(target: Target) -> dict[Need, Sketch]:
-            return {
-                need: kind(rank=target.rank, seed=settings.seed, offload=settings.offload)
-                for need, kind in sketch_kinds(target, settings, batches).items()
-            }
-
+        self._settings, self._topology = settings, topology
         self._sums = {
-            target: [MatrixSums(target, i, sketches(target)) for i in range(target.layout.blocks)]
+            target: [MatrixSums(target, i, self._new(target, batches)) for i in range(target.layout.blocks)]
             for target in targets
         }
         self.matrices = [matrix for blocks in self._sums.values() for matrix in blocks]
         self.targets = list(self._sums)
         self.head = [target for target in self._sums if isinstance(target, HeadLayer)]
-        self._sketches = [sketch for matrix in self.matrices for sketch in matrix.sketches.values()]
+        self._is_first_pass = True
+
+    def _new(self, target: Target, batches: int) -> dict[Need, Sketch]:
+        return {
+            need: kind(rank=target.rank, seed=self._settings.seed, offload=self._settings.offload)
+            for need, kind in sketch_kinds(target, self._settings, batches).items()
+        }
+
+    @property
+    def _sketches(self) -> list[Sketch]:
+        return [sketch for matrix in self.matrices for sketch in matrix.sketches.values()]
 
     def add(self, target: Target, x: Tensor, dy: Tensor, loss_scale: float) -> None:
         if target not in self._sums or dy.numel() == 0:
@@ -90,6 +94,11 @@ class Sums:
     def settle(self) -> None:
         """Call it after each backward pass."""
         settle(self._sketches)
+        if self._is_first_pass:  # a layer that one batch has missed may be reached by few
+            self._is_first_pass = False
+            for matrix in self.matrices:
+                if not any(sketch.state for sketch in matrix.sketches.values()):
+                    matrix.sketches = self._new(matrix.target, batches=0)
 
     def not_finite(self) -> list[str]:
         """It waits once for each device."""

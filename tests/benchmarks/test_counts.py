@@ -8,3 +8,5 @@ def test_no_batch_waits_for_the_device_or_factorises_more_in_a_deeper_model():
         assert deep[label]["calls"] > shallow[label]["calls"], label
         assert deep[label]["factorisations"] == shallow[label]["factorisations"] > 0, label
         assert deep[label]["waits"] == 0, label
+        if label.startswith("lora-ga"):
+            assert deep[label]["solves"] == shallow[label]["solves"], label

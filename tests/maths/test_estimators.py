@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from benchmarks.counts import counted
 from loraga.maths.covariance import InputCovariance, OutputCovariance
-from loraga.maths.estimators import Exact, RoughStreaming, Streaming
+from loraga.maths.estimators import Exact, LongStreaming, RoughStreaming, Streaming
 from loraga.maths.lowrank import (
     SWEEPS_FOR_A_BASIS,
     THIN,
@@ -215,7 +215,7 @@ def test_adding_a_term_neither_factorises_nor_waits(cls):
         assert not estimator.unsettled or counted(partial(settle, [estimator]))["factorisations"] > 0
 
 
-@pytest.mark.parametrize(("cls", "early"), [(Streaming, 8), (RoughStreaming, 1)])
+@pytest.mark.parametrize(("cls", "early"), [(Streaming, 8), (RoughStreaming, 1), (LongStreaming, 0)])
 def test_only_the_early_terms_are_iterated_twice(cls, early):
     estimator, swept = summed(cls, []), []
     for term in decaying_terms(0, 50, 40, count=10, rows=4):

@@ -233,6 +233,24 @@ def test_early_batches_are_iterated_twice_unless_many_are_sure_to_come():
         assert solves_in(data[:8], 64) == solves_in(data, 8)
 
 
+def test_in_a_long_init_a_layer_that_the_first_batch_misses_is_found_as_in_a_short_one():
+    def two_layers():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(torch.nn.Linear(100, 100), torch.nn.Linear(100, 100))
+
+    def rare_layer(count):
+        rows = torch.randn(200, 100, generator=torch.Generator().manual_seed(0))
+        model = tiny.initialised(
+            two_layers(),
+            [0] * (count - 1) + [1],
+            tiny.lora(target_modules=["0", "1"]),
+            loss_fn=lambda model, layer: model.get_base_model()[layer](rows).sin().sum(),
+        )
+        return model.get_base_model()[1]
+
+    oracle.assert_close(*(rare_layer(count).lora_A["default"].weight for count in (64, 2)), 1e-6)
+
+
 def test_a_long_init_captures_the_gradient_as_a_short_one_does():
     base, data = partial(tiny.llama, hidden_size=128, intermediate_size=256), tiny.batches(64)
     assert oracle.worst_capture(tiny.initialised(base(), data), base(), data) >= 0.99
