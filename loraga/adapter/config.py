@@ -140,7 +140,8 @@ def with_sizes(config: LoraConfig, sizes: Sizes) -> LoraConfig:
 def record_to_continue(config: Any, folder: Path) -> Record | None:
     """The record of the checkpoint in `folder`, for an adapter that is to load it. Refuses another run's."""
     ours = getattr(config, "record", None)
-    if ours is None or not (folder / CONFIG_FILE).is_file():
+    has_config = (folder / CONFIG_FILE).is_file()  # a sharded checkpoint has only our own files
+    if ours is None or not (has_config or (folder / RECORD_FILE).is_file()):
         return None
     theirs = Record.read(folder)
     if theirs is not None and theirs.recipe != ours.recipe:
@@ -148,7 +149,8 @@ def record_to_continue(config: Any, folder: Path) -> Record | None:
             f"{folder} is a run of recipe={theirs.recipe!r}, and this model is set up for {ours.recipe!r}. "
             "Use the run's recipe, or loraga.resume(base_model, path)."
         )
-    check_same_size(read_json(folder / CONFIG_FILE), vars(config), folder)
+    if has_config:
+        check_same_size(read_json(folder / CONFIG_FILE), vars(config), folder)
     if theirs is not None:
         check_same_base(theirs.fingerprint, ours.fingerprint, str(folder))
     return theirs

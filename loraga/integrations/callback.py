@@ -13,13 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from loraga.adapter import install, start
 from loraga.adapter.config import record_to_continue
 from loraga.adapter.split import layers
 from loraga.adapter.split.offset import move_into_weights
 from loraga.api import init
-from loraga.checkpoint.record import CONFIG_FILE
+from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE
 from loraga.compat.caller import calling_argument, calling_instance
 from loraga.distributed.sharding import fsdp_modules
 from loraga.distributed.team import Team
@@ -100,6 +101,12 @@ class LoraGACallback(TrainerCallback):
             self._initialise(trainer, model)
         if trainer is not None:
             self._set_up_optimizer(trainer, subject)
+
+    def on_save(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
+        """A sharded checkpoint has no adapter files, and a resumed run's schedule needs the record."""
+        checkpoint = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
+        if args.should_save and checkpoint.is_dir() and not any(checkpoint.rglob(RECORD_FILE)):
+            self._open(model).config.save_own_files(checkpoint)
 
     def _initialise(self, trainer: Any, model: Any) -> None:
         if trainer is None:

@@ -60,6 +60,8 @@ class LoraGAMixin:
         if not 0 < (steps := trainer.estimated_stepping_batches) < math.inf:
             raise LoraGAError("The schedule needs the run's length. Give the Trainer max_steps.")
         _initialise(self)
+        if not trainer.ckpt_path:  # a resumed run's loader must wait for its state
+            trainer.fit_loop.setup_data()
         in_a_pass = batches_in_a_pass(open_subject(self, None, None), batch_size_of(trainer.train_dataloader))
         batches = trainer.accumulate_grad_batches * in_a_pass
         lr = self.loraga_options.get("lr")

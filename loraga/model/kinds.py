@@ -100,9 +100,6 @@ class Convolution(Target):
             for group, rows in enumerate(by_group):
                 yield group, Rows(patches, rows)
 
-    def rows_felt(self, dy: Tensor) -> Tensor:
-        return super().rows_felt(dy.movedim(-1 - len(self.base.kernel_size), -1))
-
     def as_blocks(self, weight: Tensor) -> Tensor:
         return rearrange(weight, "(group out) ... -> group out (...)", group=self.layout.groups)
 

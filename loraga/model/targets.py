@@ -18,9 +18,6 @@ from loraga.maths.terms import Term
 # Path segments that wrappers add. Without them a layer has one name, however the model is wrapped.
 _WRAPPERS = re.compile(r"(?:^|(?<=\.))(?:_orig_mod|_checkpoint_wrapped_module)(?:\.|$)")
 
-# Dropout or a ReLU may zero some of a row's gradient, but hardly so many entries of it.
-TELLING_OUTPUTS = 32
-
 Terms = Iterator[tuple[int, Term]]  # each with the index of its block
 
 
@@ -48,10 +45,6 @@ class Target(ABC):
     @abstractmethod
     def as_blocks(self, weight: Tensor) -> Tensor:
         """The stored weight as [block, d_out, d_in]."""
-
-    def rows_felt(self, dy: Tensor) -> Tensor:
-        """The tokens or patches that the loss depends on, which padding is not."""
-        return dy[..., :TELLING_OUTPUTS].any(-1).sum()
 
     @property
     def parameter_name(self) -> str | None:

@@ -115,7 +115,7 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
 def check_the_processes_have_met(settings: Settings) -> None:
     """DDP would later hand out rank 0's factors, but not its whitening or its rate."""
     launched = os.environ.get("WORLD_SIZE", "1")
-    if launched == "1" or has_process_group():
+    if not (launched.isdecimal() and int(launched) > 1) or has_process_group():
         return
     message = (
         f"WORLD_SIZE is {launched}, but there is no process group yet, so each process would have an init "

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from itertools import islice
 from numbers import Number
 from typing import Any
@@ -63,22 +63,9 @@ def supervised_tokens(model: nn.Module, batch: Any) -> int | None:
         return 2 * starts.numel() if isinstance(starts, Tensor) else None  # an answer's start and its end
     if labels.is_floating_point() and labels.ndim > 1:  # soft labels, or several to an example
         return int((labels != IGNORED_LABEL).any(-1).sum())
-    if labels.ndim and "shift_labels" not in batch and shifts_labels(_inner(model)):
+    if labels.ndim and "shift_labels" not in batch and shifts_labels(inner_model(model)):
         labels = labels[..., 1:]
     return int((labels != IGNORED_LABEL).sum())
-
-
-def labels_inside(model: nn.Module, batch: Any) -> int | None:
-    """For a batch that only the user's loss can unpack. In a tuple, labels are known by an ignored one."""
-    if is_dataclass(batch):
-        batch = {field.name: getattr(batch, field.name) for field in fields(batch)}
-    batch = batch._asdict() if hasattr(batch, "_asdict") else batch
-    if (count := supervised_tokens(model, batch)) is not None:
-        return count
-    if isinstance(batch, Tensor) and batch.dtype == torch.long and bool((batch == IGNORED_LABEL).any()):
-        return supervised_tokens(model, {"labels": batch})
-    parts = batch.values() if isinstance(batch, Mapping) else batch if isinstance(batch, list | tuple) else []
-    return sum(labels_inside(model, part) or 0 for part in parts) or None
 
 
 @dataclass(frozen=True)
@@ -91,7 +78,7 @@ class TokenMean:
         return self.loss_fn(model, batch)
 
 
-def _inner(model: nn.Module) -> nn.Module:
+def inner_model(model: nn.Module) -> nn.Module:
     return model.get_base_model() if isinstance(model, PeftModel) else model
 
 
@@ -122,7 +109,7 @@ def checked_loss(loss: Any) -> Tensor:
 
 
 def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(_inner(model).forward).parameters
+    parameters = inspect.signature(inner_model(model).forward).parameters
     # Through **kwargs a model may take tensors that it does not name, but not raw text or ids.
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {
@@ -133,8 +120,9 @@ def _accepted_columns(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, A
 
 
 def batch_size_of(dataloader: Any) -> int:
-    """Zero if it does not say."""
-    return (dataloader.batch_size or 0) if isinstance(dataloader, DataLoader) else 0
+    """Zero if it does not say. One may mean that the data set's items are whole batches."""
+    size = dataloader.batch_size if isinstance(dataloader, DataLoader) else None
+    return size if size and size > 1 else 0
 
 
 def length_of(dataloader: Any) -> int:

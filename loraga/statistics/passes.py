@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -25,10 +24,10 @@ from loraga.statistics.batches import (
     checked_loss,
     first_batches,
     has_no_supervised_token,
-    labels_inside,
     moved,
     supervised_tokens,
 )
+from loraga.statistics.counting import by_name, unpadded_tokens
 from loraga.statistics.leaves import gradients_kept
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
@@ -36,8 +35,6 @@ from loraga.statistics.taps import Taps
 
 # In fp16 the loss is scaled to this much below the first overflow, to leave room for later batches.
 FP16_HEADROOM = 32
-# Rows are counted in so many layers, spread over the model. A count in each would slow a GPU down.
-COUNTED_LAYERS = 24
 _END = object()
 
 
@@ -50,7 +47,7 @@ class Tally:
     used: int = 0
     skipped: int = 0
     weight: float = 0  # of the batches that were used: their supervised tokens, or else one each
-    rows: float = 0  # tokens or patches, that the loss depends on, at the layer with the most
+    rows: float = 0  # tokens or patches, at the layer that saw the most, without padding
     labels: float = 0  # supervised tokens; failing that, those that a head implies, or else `rows`
     loss: float = 0  # summed by those weights
     negative: int = 0  # batches whose loss is below zero
@@ -68,11 +65,8 @@ class Passes:
         self._loss_scale = 1.0
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
-        read = [target for target in sums.targets if not (target.parameter_name or target in sums.head)]
-        self._counted = {*read[:: max(1, len(read) // COUNTED_LAYERS)], *sums.head}
-        self._rows: list[Tensor] = []  # of the batch in hand, by layer
+        self._rows: set[int] = set()  # that the layers saw of the batch in hand
         self._examples = 0  # of the batch in hand
-        self._sizes: list[tuple[Tensor, int]] = []  # each batch's rows and labels
         self._calibrated = False
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
@@ -83,7 +77,7 @@ class Passes:
             while True:
                 fetched = next(batches, _END)
                 if not any(self._in_step.share(fetched is not _END)):
-                    break
+                    return
                 if fetched is not _END:
                     batch = fetched
                 elif batch is _END:
@@ -91,14 +85,11 @@ class Passes:
                 # A rank that has run out repeats its last batch, uncounted, to serve the collectives.
                 self._step(batch, counts=fetched is not _END)
                 batch_done()
-        for rows, labels in self._sizes:  # only now, since each waits for the device
-            self.tally.rows += int(rows)
-            self.tally.labels += labels or int(rows)
 
     def _step(self, batch: Any, counts: bool) -> None:
         labels = supervised_tokens(self._model, batch)
         weight = (isinstance(self._loss_fn, TokenMean) and labels) or 1
-        self._rows, self._examples = [], 0
+        self._rows, self._examples = set(), 0
         self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
@@ -116,8 +107,9 @@ class Passes:
             self.tally.weight += weight
             self.tally.loss += weight * value
             self.tally.negative += value < 0
-            rows = torch.stack(self._rows).max() if self._rows else torch.zeros((), device="cpu")
-            self._sizes.append((rows, labels or self._examples or labels_inside(self._model, batch) or 0))
+            rows = unpadded_tokens(self._model, arguments := by_name(batch), self._rows)
+            self.tally.rows += rows
+            self.tally.labels += labels or self._examples or supervised_tokens(self._model, arguments) or rows
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.
@@ -149,8 +141,7 @@ class Passes:
 
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
-            if target in self._counted:
-                self._rows.append(target.rows_felt(local(dy)).to(self._device))
+            self._rows.add(0 if x is None else dy.numel() // target.d_out)
             if isinstance(target, HeadLayer):
                 self._examples = max(self._examples, target.labels_in(dy))
             self._sums.add(target, x, dy, self._loss_scale)

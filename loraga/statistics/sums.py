@@ -65,7 +65,6 @@ class Sums:
             for target in targets
         }
         self.matrices = [matrix for blocks in self._sums.values() for matrix in blocks]
-        self.targets = list(self._sums)
         self.head = [target for target in self._sums if isinstance(target, HeadLayer)]
         self._is_first_pass = True
 

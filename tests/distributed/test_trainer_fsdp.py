@@ -16,7 +16,7 @@ from tests.ranks import run_ranks
 from tests.trainers import QUIET, ROWS
 
 
-def under_fsdp(folder, out, options, config, checkpoint):
+def under_fsdp(folder, out, options, config, checkpoint, rows=ROWS):
     arguments = TrainingArguments(
         out,
         fsdp=True,
@@ -33,7 +33,7 @@ def under_fsdp(folder, out, options, config, checkpoint):
         for parameter in base.parameters():
             torch.nn.init.zeros_(parameter)
     callback = loraga.LoraGACallback(2, lr=1e-3, **options)
-    trainer = Trainer(get_peft_model(base, tiny.lora()), arguments, train_dataset=ROWS, callbacks=[callback])
+    trainer = Trainer(get_peft_model(base, tiny.lora()), arguments, train_dataset=rows, callbacks=[callback])
     trainer.train(resume_from_checkpoint=checkpoint)
     assert trainer.is_fsdp_enabled and isinstance(trainer.model, torch.distributed.fsdp.FSDPModule)
     trainer.model.save_pretrained(out / "final", is_main_process=rank == 0)
@@ -61,4 +61,17 @@ def test_a_run_initialises_saves_and_resumes(options, config, tmp_path):
     saves = ["whole/final", "again/final"] + ["again/checkpoint-4"] * (config["state_dict_type"][0] == "F")
     for folder in saves:
         oracle.assert_close(tiny.logits(oracle.stock_load(tiny.llama(), tmp_path / folder)), whole, 1e-4)
-    assert loraga.report(loraga.resume(tiny.llama(), tmp_path / "whole/final")).batches_used == 4
+        assert loraga.report(loraga.resume(tiny.llama(), tmp_path / folder)).batches_used == 4
+
+
+def test_a_run_with_few_labels_resumes_from_a_sharded_checkpoint_on_its_own_schedule(tmp_path):
+    tiny.llama().save_pretrained(tmp_path / "base")
+    rows = [
+        row | {"labels": torch.nn.functional.pad(row["labels"][-2:], (14, 0), value=-100)} for row in ROWS
+    ]
+    settings = {"recipe": "whitened"}, {"state_dict_type": "SHARDED_STATE_DICT"}
+    whole, again = (
+        run_ranks(2, under_fsdp, tmp_path, tmp_path / name, *settings, checkpoint, rows)[0]
+        for name, checkpoint in (("whole", None), ("again", str(tmp_path / "whole/checkpoint-2")))
+    )
+    assert torch.equal(again, whole)

@@ -124,10 +124,11 @@ def test_a_run_of_unknown_length_is_refused_by_name(batches):
         fitted(Module(), loader(batches), epochs=-1)
 
 
-def test_the_rate_follows_a_batch_size_that_is_changed_after_the_init():
+@pytest.mark.parametrize("epochs", [2, -1])
+def test_the_rate_follows_a_batch_size_that_is_changed_after_the_init(epochs):
     """As the Tuner's `scale_batch_size` does."""
     module = Module()
     fitted(module, DataLoader(ROWS, 2), max_steps=1)
     expected = loraga.create_optimizer(module, 4, batches_per_step=2)[0].defaults["lr"]
-    fitted(module, DataLoader(ROWS, 4), max_steps=4)
+    fitted(module, DataLoader(ROWS, 4), epochs=epochs, max_steps=4)
     assert module.trainer.optimizers[0].defaults["lr"] == expected

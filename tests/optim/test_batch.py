@@ -2,7 +2,8 @@
 
 import json
 from collections import namedtuple
-from dataclasses import make_dataclass
+from dataclasses import field, make_dataclass
+from operator import itemgetter
 
 import pytest
 import torch
@@ -43,15 +44,19 @@ def as_square(mask):
     return (mask[:, None, None, :] * torch.ones(mask.shape[1], mask.shape[1]).tril()).bool()
 
 
+def as_added(mask):
+    return torch.where(as_square(mask), 0, torch.finfo().min)
+
+
 @pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
-@pytest.mark.parametrize("mask_as", [lambda mask: mask, as_square, lambda _: None], ids=["2D", "4D", "none"])
+@pytest.mark.parametrize("mask_as", [lambda mask: mask, as_square, as_added, lambda _: None])
 def test_padding_changes_neither_the_rate_nor_its_course(mask_as, recipe):
     data = [batch | {"attention_mask": mask_as(batch["attention_mask"])} for batch in padded(with_masks())]
     assert course_on(data, recipe=recipe).expected == course_on(with_masks(), recipe=recipe)
 
 
 @pytest.mark.parametrize("names", [["input_ids", "attention_mask"], ["labels"]])
-@pytest.mark.parametrize(("source", "target"), [(16, 48), (48, 16)])
+@pytest.mark.parametrize(("source", "target"), [(16, 48), (48, 16), (16, 96), (96, 16)])
 def test_nor_does_it_on_either_side_of_an_encoder_decoder(names, source, target):
     data = [a | {"labels": b["labels"]} for a, b in zip(with_masks(source), with_masks(target), strict=True)]
     found, expected = (course_on(each, tiny.t5(), ["q", "v"]) for each in (padded(data, names), data))
@@ -77,9 +82,53 @@ def test_few_labels_are_seen_in_any_kind_of_batch(packed, unpacked):
     assert found.expected == course_on(data) and found.expected[1] == 1
 
 
-def test_a_trainer_with_another_batch_than_the_init_s_loader(tmp_path):
-    model = tiny.initialised(data=DataLoader(ROWS, 2), **WHITENED)
-    expected = course(model, batches_per_step=4)[0]
+def tokens_and_labels(model):
+    terrain = model.peft_config["default"].record.terrain
+    return terrain.tokens, terrain.labels
+
+
+def test_left_padding_under_eager_attention_is_left_out_though_it_has_a_gradient():
+    data = [{name: pad(batch[name], (80, 0), value=FILLS[name]) for name in FILLS} for batch in with_masks()]
+    model = tiny.initialised(tiny.llama(attn_implementation="eager"), data, **WHITENED)
+    assert tokens_and_labels(model) == (32, 32)
+
+
+def test_a_prompt_counts_though_the_last_layer_gets_no_gradient_from_it():
+    data = [b | {"labels": pad(b["labels"][:, -1:], (15, 0), value=-100)} for b in tiny.batches(8)]
+    config = tiny.lora(target_modules=["layers.1.mlp.down_proj"])
+    assert tokens_and_labels(tiny.initialised(data=data, config=config, **WHITENED)) == (32, 2)
+
+
+class DotDict(dict):
+    __getattr__ = dict.get
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        DotDict(a=1),
+        Fields,
+        make_dataclass("Unset", [("late", int, field(init=False))])(),
+        torch.eye(2, dtype=torch.long).to_sparse(),
+        {"labels": torch.tensor([0, 1])},
+    ],
+)
+def test_whatever_else_a_batch_holds_is_left_alone(other):
+    def loss(model, batch):
+        return model(batch["ids"], labels=batch["ids"]).loss
+
+    data = [{"ids": batch["input_ids"], "other": other} for batch in tiny.batches()]
+    assert tokens_and_labels(tiny.initialised(data=data, loss_fn=loss, **WHITENED)) == (32, 32)
+
+
+@pytest.mark.parametrize(
+    ("loader", "batches"),
+    [(DataLoader(ROWS, 2), 4), (DataLoader(tiny.batches(rows=8), collate_fn=itemgetter(0)), 1)],
+    ids=["smaller", "collated beforehand"],
+)
+def test_a_trainer_with_another_batch_than_the_init_s_loader(loader, batches, tmp_path):
+    model = tiny.initialised(data=loader, **WHITENED)
+    expected = course(model, batches_per_step=batches)[0]
     arguments = TrainingArguments(tmp_path, **QUIET | {"max_steps": 40, "per_device_train_batch_size": 8})
     trainer = Trainer(model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback()])
     trainer.train()
@@ -121,3 +170,6 @@ def test_an_init_before_the_launcher_s_process_group_is_made(monkeypatch):
         tiny.initialised(**WHITENED)
     with pytest.warns(loraga.LoraGAWarning, match="no process group yet"):
         tiny.initialised(recipe="lora-ga")
+    for alone in ("", "1", "-1"):
+        monkeypatch.setenv("WORLD_SIZE", alone)
+        assert course(tiny.initialised(**WHITENED))[0] > 0

@@ -35,7 +35,7 @@ def steep():
 
 def test_a_s_rate_follows_its_own_length_where_b_s_is_lower():
     moved, group = first_step_lengths(steep())
-    tokens = 2 * 15  # the loss does not depend on a row's last one
+    tokens = 32
     of_a = 0.25 / 64**0.5 * (tokens / (tokens + 500)) ** 0.5 * 16 * tokens / (16 * tokens + 128)
     assert moved["lora_A"] == pytest.approx(of_a, rel=1e-3) and of_a > 10 * group["lr"]
     for side in ("lora_B", "lora_embedding_A", "lora_embedding_B"):
