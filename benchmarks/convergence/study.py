@@ -17,6 +17,7 @@ class Setting:
     tune_rows: int  # held out from the training file; rates and betas are chosen on these
     test_rows: int
     longest: int  # rows of more tokens are left out
+    epochs: int = 1  # the steps are shared among them
     dtype: str = "float32"  # of the base. PEFT keeps the factors in fp32
     last_blocks: int | None = None  # the quick setting: see `quick.py`
 

@@ -50,11 +50,14 @@ class Runner:
         return found | {name: _rounded(score) for name, score in scores.items()}
 
     def steps(self, run: Run) -> list[list[Batch]]:
-        """Each step's micro-batches. No row comes twice."""
-        size, rows = run.setting.batch_size, self._task.train
-        if size * run.setting.steps > len(rows):
+        """Each step's micro-batches. No row comes twice in an epoch."""
+        size, rows, shuffler = run.setting.batch_size, self._task.train, random.Random(run.seed)
+        used = size * math.ceil(run.setting.steps / run.setting.epochs)
+        if used > len(rows):
             raise SystemExit(f"{len(rows)} rows are too few for {run.setting.steps} steps.")
-        rows = random.Random(run.seed).sample(rows, len(rows))
+        rows = shuffler.sample(rows, len(rows))[:used]
+        for _ in range(1, run.setting.epochs):
+            rows += shuffler.sample(rows[:used], used)
         return [
             self._task.batches(rows[step * size : (step + 1) * size]) for step in range(run.setting.steps)
         ]

@@ -11,3 +11,4 @@ arms:
   rate-doubled: {method: loraga, options: {recipe: whitened, iters: 16, rate_times: 2}}
   rate-halved: {method: loraga, options: {recipe: whitened, iters: 16, rate_times: 0.5}}
   whitened-half: {<<: *ours, setting: {steps: 512}}
+  half-of-the-rows-twice: {<<: *ours, setting: {epochs: 2}}

@@ -212,6 +212,15 @@ def test_the_search_brackets_the_best_rate_and_betas_and_resumes(start, tmp_path
         Records(tmp_path).search(replace(arm, lora=LORA | {"r": 2}))
 
 
+def test_a_second_epoch_has_the_first_one_s_rows_in_another_order(sums, model_folder):
+    def rows(**changes):
+        run = arm_of(model_folder, setting=setting_of(model_folder, **changes)).run(None, None)
+        return [batch["input_ids"].tolist() for step in Runner(sums()).steps(run) for batch in step]
+
+    once, twice = rows(steps=4), rows(steps=8, epochs=2)
+    assert twice[:8] == once != twice[8:] and sorted(twice[8:]) == sorted(once)
+
+
 @pytest.mark.parametrize("path", STUDIES, ids=lambda path: path.name)
 def test_the_stored_records_belong_to_their_study(path):
     arms = read_arms(path)
