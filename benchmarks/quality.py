@@ -79,7 +79,7 @@ if __name__ == "__main__":
     numbers = partial(parser.add_argument, type=int, nargs="+")
     numbers("--counts", default=[1, 2, 8, 12, 32])
     numbers("--spare", default=[Streaming.spare_columns], help="the state's columns beyond 2r")
-    numbers("--early", default=[Streaming.terms_iterated_twice], help="batches with a second iteration")
+    numbers("--early", default=[Streaming.terms_iterated_twice], help="iterated twice, in a count under 64")
     arguments = parser.parse_args()
     arguments.iters = max(arguments.counts)
     print(workload := Workload.of(arguments))
