@@ -46,8 +46,8 @@ def live(name, folder):
     return results, tiny.logits(from_one_process), rate, rise
 
 
-def rate_and_rise(model, data):
-    optimizer, schedule = loraga.create_optimizer(model, 12)
+def rate_and_rise(model, data, **options):
+    optimizer, schedule = loraga.create_optimizer(model, 12, **options)
     tiny.train_with(model, data[:1] * 2, optimizer, schedule)
     (group,) = optimizer.param_groups
     assert 1 < group["rise"] < group["most_rise"]
@@ -56,14 +56,15 @@ def rate_and_rise(model, data):
 
 def check_whitened(folder, steps, rate, rise):
     """The ranks' step is one process's, and their statistics give about the rate that its own do."""
+    as_large = {"batches_per_step": len(DATA) / len(steps)}
     alone = loraga.resume(tiny.llama(), folder / "whitened start")
-    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=5e-3))
+    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, len(steps), lr=5e-3, **as_large))
     oracle.assert_close(
         tiny.logits(oracle.stock_load(tiny.llama(), folder / "whitened")), tiny.logits(alone), 1e-3
     )
     assert (tiny.logits(alone) - tiny.logits(tiny.llama())).abs().max() > 0.05
     alone = loraga.resume(tiny.llama(), folder / "whitened start")
-    assert (rate, rise) == pytest.approx(rate_and_rise(alone, steps), rel=1e-3)
+    assert (rate, rise) == pytest.approx(rate_and_rise(alone, steps, **as_large), rel=1e-3)
     own = tiny.initialised(data=steps, recipe="whitened")
     assert rate == pytest.approx(loraga.create_optimizer(own, 12)[0].defaults["lr"], rel=0.3)
     assert terrain(alone).descent == pytest.approx(terrain(own).descent, rel=0.2)

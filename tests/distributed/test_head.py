@@ -42,7 +42,7 @@ def test_two_ranks_do_what_one_does_with_all_the_rows(wrap, tmp_path):
     oracle.assert_close(*(saved_whitener(tmp_path / f, "classifier", "A") for f in ("start", "own")), 2e-3)
 
     alone = loraga.resume(classifier(), tmp_path / "start")
-    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, 4))
+    tiny.train_with(alone, steps, *loraga.create_optimizer(alone, 4, batches_per_step=2))
     theirs = oracle.stock_load(classifier(), tmp_path / "trained")
     assert (tiny.logits(alone, DATA[0]) - tiny.logits(classifier(), DATA[0])).abs().max() > 0.01
     oracle.assert_close(tiny.logits(theirs, DATA[0]), tiny.logits(alone, DATA[0]), 1e-3)
