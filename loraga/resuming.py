@@ -22,7 +22,7 @@ from loraga.checkpoint.folder import KEY_PREFIX, PIPELINE_MODULES, Checkpoint, P
 from loraga.checkpoint.sizes import resized, same_size
 from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat.peft_private import lora_config_from
-from loraga.distributed.sharding import editing, full_shape, gathered
+from loraga.distributed.sharding import editing, full_shape, gathered, shard_what_is_loaded
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.halves import SIDES, Layout
@@ -121,7 +121,8 @@ def _load(subject: Subject, tensors: dict[str, Tensor], folder: Path, undo: Exit
     statuses = [split_of(target).status for target in subject.targets if subject.config.record.split]
     for status in statuses:
         undo.callback(setattr, status, "pending", True)
-    with editing(written), loading_from(folder, subject.targets):
+    sharding = model.register_load_state_dict_pre_hook(shard_what_is_loaded)
+    with sharding, editing(written), loading_from(folder, subject.targets):
         set_peft_model_state_dict(model, tensors, subject.adapter)
     for waiting in (subject.config, *statuses):
         waiting.pending = False

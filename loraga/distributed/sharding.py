@@ -62,6 +62,14 @@ def sharded_like(value: Tensor, parameter: Tensor) -> Tensor:
     return shard.to(parameter.device) if parameter.is_cpu else shard
 
 
+def shard_what_is_loaded(model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A hook for before `load_state_dict`. PEFT 0.18 hands a sharded parameter its whole value."""
+    for name, parameter in model.named_parameters(prefix.rstrip("."), remove_duplicate=False):
+        value = state.get(name)
+        if value is not None and not isinstance(value, DTensor) and value.shape == parameter.shape:
+            state[name] = sharded_like(value, parameter)
+
+
 def placed_like(gradient: Any, parameter: Tensor) -> Tensor:
     """Under tensor parallelism a gradient may still be a sum that is spread over the ranks."""
     if isinstance(parameter, DTensor) and gradient.placements != parameter.placements:

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from transformers import Trainer, TrainingArguments
 
 import loraga
-from tests import tiny
+from tests import oracle, tiny
 from tests.distributed.engines import ENGINES, fresh
 from tests.ranks import run_ranks
 from tests.recipes.test_whitened import WHITENED
@@ -154,13 +154,15 @@ def test_an_init_on_two_ranks_and_a_run_on_one(tmp_path):
 
 def resumed_on(engine, folder):
     model = loraga.resume(ENGINES[engine].build(None), folder)
-    return course(model), [course(model, batches_per_step=count) for count in (1, 2)]
+    return course(model), [course(model, batches_per_step=count) for count in (1, 2)], tiny.logits(model)
 
 
 @pytest.mark.parametrize(("engine", "batches"), [("ddp", 2), ("fsdp2", 2), ("parallelize_module", 1)])
 def test_an_init_on_one_rank_and_a_run_on_two(engine, batches, tmp_path):
-    loraga.init(fresh(), tiny.batches(), 4, **WHITENED).save_pretrained(tmp_path)
-    for found, by_count in run_ranks(2, resumed_on, engine, tmp_path):
+    model = tiny.train(loraga.init(fresh(), tiny.batches(), 4, **WHITENED), tiny.batches())
+    model.save_pretrained(tmp_path)
+    for found, by_count, logits in run_ranks(2, resumed_on, engine, tmp_path):
+        oracle.assert_close(logits, tiny.logits(model))
         assert found == by_count[batches - 1] and by_count[0] != by_count[1]
 
 
