@@ -42,7 +42,7 @@ class WhitenedAdam(torch.optim.Optimizer):
     `steps` is the run's length. Without it, P stays as it is.
     """
 
-    _coordinates: Callable[[], dict[Tensor, Coordinates]] | None = None
+    _coordinates: Callable[[], dict[Tensor, Coordinates]] = dict  # none, for a pickle that lacks them
     rising_schedule: LambdaLR | None = None  # a copy leaves it behind
 
     def __init__(
@@ -73,16 +73,16 @@ class WhitenedAdam(torch.optim.Optimizer):
         with full_precision(stack.parameters[0].device for stack in stacks):
             gradients = [stack.whitened(stack.gradients()) for stack in stacks]
             _clip(stacks, gradients, self.param_groups[0]["max_grad_norm"])
-            for group in self.param_groups if rise.is_followed(self) else []:
-                _note_rise(group, stacks, gradients)
+            if rise.is_followed(self):
+                for group in self.param_groups:
+                    _note_rise(group, stacks, gradients)
             for stack in stacks:
                 _move(stack, _adam(stack, gradients.pop(0)))
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy from before a factor's first step needs the coordinates too."""
-        known = self._coordinates() if self._coordinates else {}
-        return super().__getstate__() | {"_coordinates": partial(dict, known)}
+        return super().__getstate__() | {"_coordinates": partial(dict, self._coordinates())}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if not all("max_grad_norm" in group for group in state_dict["param_groups"]):
@@ -110,7 +110,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         new = [p for p in self._parameters() if p.requires_grad and not self.state.get(p)]
         if not new or all(parameter.grad is None for parameter in new):
             return
-        known = self._coordinates() if self._coordinates else {}
+        known = self._coordinates()
         are_hidden = any(p.requires_grad for p in known) and known.keys().isdisjoint(self._parameters())
         if are_hidden and not self.state:
             warn(HIDDEN_FACTORS)
