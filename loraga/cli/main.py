@@ -95,10 +95,12 @@ def _parser() -> argparse.ArgumentParser:
 
 def _init(arguments: argparse.Namespace) -> None:
     from loraga.data.examples import some_examples
-    from loraga.jobs.config import read_job, world_size
+    from loraga.jobs.config import read_job
+    from loraga.launcher import launched_processes
 
     job = read_job(arguments.config, arguments.overrides)
-    examples = some_examples(job.data, job.settings.iters * job.batch_size * world_size(), job.settings.seed)
+    count = job.settings.iters * job.batch_size * launched_processes()
+    examples = some_examples(job.data, count, job.settings.seed)
     from loraga.jobs.initialise import initialise  # only now, so that a bad file is refused quickly
 
     initialise(job, examples, check_only=arguments.check)

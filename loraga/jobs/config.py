@@ -1,7 +1,6 @@
 """The configs of `loraga init` and `loraga train`: their keys and checks. Nothing here imports torch."""
 
 import glob
-import os
 from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
@@ -67,10 +66,6 @@ class TrainJob(Job):
     @property
     def settings(self) -> Settings:
         return Settings.parse(**{"recipe": "whitened", "iters": 8} | self.init)
-
-
-def world_size() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 def read_job(path: Path | None, overrides: Iterable[str] = (), kind: Any = Job, **given: Any) -> Any:

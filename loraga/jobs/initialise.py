@@ -1,6 +1,5 @@
 """`loraga init`: check everything cheap, then load the model, initialise and save."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,8 +11,9 @@ from loraga.api import init, report
 from loraga.checkpoint.locations import new_folder
 from loraga.data.layouts import Example
 from loraga.jobs import loading
-from loraga.jobs.config import Job, world_size
+from loraga.jobs.config import Job
 from loraga.jobs.encoding import encoded, preview
+from loraga.launcher import launched_processes, launched_rank
 from loraga.model.subject import open_subject
 from loraga.optim.batch import note_batch_size
 
@@ -26,8 +26,8 @@ def initialise(job: Job, examples: list[Example], *, check_only: bool = False) -
         print(preview(encoder, rows))
         return
 
-    rank = int(os.environ.get("RANK", 0))
-    batches = list(encoder.batches(rows, job.batch_size))[rank :: world_size()]
+    rank = launched_rank()
+    batches = list(encoder.batches(rows, job.batch_size))[rank :: launched_processes()]
     with _process_group(device):
         base = loading.load_model(
             job, encoder, device, max(len(part) for row in rows for part in row.values())
@@ -43,7 +43,7 @@ def initialise(job: Job, examples: list[Example], *, check_only: bool = False) -
 
 @contextmanager
 def _process_group(device: torch.device) -> Iterator[None]:
-    if world_size() == 1 or dist.is_initialized():
+    if launched_processes() == 1 or dist.is_initialized():
         yield
         return
     if device.type != "cpu":

@@ -1,6 +1,5 @@
 """What is checked and recorded about a model before any batch runs or any checkpoint loads."""
 
-import os
 from dataclasses import asdict, replace
 
 import torch
@@ -15,6 +14,7 @@ from loraga.compat.torch_versions import uses_tf32
 from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
 from loraga.distributed.team import Team, has_process_group
 from loraga.errors import LoraGAError, listed, warn
+from loraga.launcher import launched_processes
 from loraga.model import norms, refusals, weights
 from loraga.model.hosts import is_from
 from loraga.model.new_modules import unsaved_new_modules
@@ -114,8 +114,7 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
 
 def check_the_processes_have_met(settings: Settings) -> None:
     """DDP would later hand out rank 0's factors, but not its whitening or its rate."""
-    launched = os.environ.get("WORLD_SIZE", "1")
-    if not (launched.isdecimal() and int(launched) > 1) or has_process_group():
+    if (launched := launched_processes()) == 1 or has_process_group():
         return
     message = (
         f"WORLD_SIZE is {launched}, but there is no process group yet, so each process would have an init "

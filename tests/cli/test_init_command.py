@@ -74,6 +74,16 @@ def test_the_adapter_is_that_of_the_masked_gradient_and_resumes(command, model_f
     oracle.assert_same_tensors(loraga.resume(base, "out"), expected)
 
 
+@pytest.mark.parametrize("size", ["", "-1", "1"])
+def test_a_process_that_runs_alone_reads_every_batch_whatever_its_rank(size, command, monkeypatch):
+    assert command("output=expected") == 0
+    monkeypatch.setenv("WORLD_SIZE", size)
+    monkeypatch.setenv("RANK", "3")
+    assert command() == 0
+    found, expected = (Path(name, "adapter_model.safetensors").read_bytes() for name in ("out", "expected"))
+    assert found == expected
+
+
 FILES = {
     "mark and crlf.jsonl": ("\ufeff" + JSONL.replace("\n", "\r\n\r\n")).encode(),
     "broken after the rows that are needed.jsonl": JSONL.encode() + b"{\xff",
