@@ -11,6 +11,7 @@ from torch import Tensor
 from benchmarks.contenders import loraga_init
 from benchmarks.workloads import PROJECTIONS, Workload
 from loraga.maths.estimators import Streaming
+from loraga.statistics.sums import MANY_BATCHES
 
 Directions = tuple[Tensor, Tensor]  # orthonormal: A0's rows and B0's columns
 
@@ -69,9 +70,8 @@ def compare(workload: Workload, counts: list[int], spares: list[int], earlies: l
             Streaming.spare_columns, Streaming.terms_iterated_twice = spare, early
             model = loraga_init(workload.load(), batches[:count], workload)().get_base_model()
             found = figures(model, gradients, exact, workload.rank)
-            print(
-                f"{count:3} batches, {len(layers)} layers, {spare} spare, {early} early: {found}", flush=True
-            )
+            state = f"{spare} spare, {early if count < MANY_BATCHES else 0} early"
+            print(f"{count:3} batches, {len(layers)} layers, {state}: {found}", flush=True)
 
 
 if __name__ == "__main__":
