@@ -182,6 +182,18 @@ def test_wikitext_s_sentences_are_put_back_together_and_every_token_is_a_label(t
     assert row["labels"] == row["input_ids"]
 
 
+def test_packed_rows_are_full_and_run_on_from_one_another(tmp_path, model_folder):
+    (tmp_path / "gsm8k").mkdir()
+    for name in ("train.jsonl", "test.jsonl"):
+        (tmp_path / "gsm8k" / name).write_text(
+            "".join(f'{{"question": "{n}?", "answer": "<<{n}>>{n}"}}\n' for n in range(5))
+        )
+    task = TASKS["gsm8k-packed"](setting_of(model_folder, tune_rows=0, longest=8), tmp_path, "cpu")
+    assert [len(row["labels"]) for row in task.train] == [8, 8, 8]  # of five texts, of five tokens each
+    text = task.encoder.tokenizer.decode([token for row in task.train for token in row["labels"]])
+    assert sorted(text.split("</s>")) == [f"{n}?\n{n}" for n in range(5)]
+
+
 def test_a_chat_s_labels_are_its_reply_or_all_of_it_and_its_base_has_the_study_s_dtype(
     tmp_path, model_folder
 ):

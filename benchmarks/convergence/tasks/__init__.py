@@ -16,7 +16,7 @@ from benchmarks.convergence.tasks.heads import (
     UtilityHead,
 )
 from benchmarks.convergence.tasks.pictures import Digits, DigitsWithHeldNorms
-from benchmarks.convergence.tasks.plain_text import WholeNl2Bash, WikiParagraphs, WikiSentences
+from benchmarks.convergence.tasks.plain_text import PackedGsm8k, WholeNl2Bash, WikiParagraphs, WikiSentences
 from benchmarks.convergence.tasks.preferences import Dpo, Reranking
 from benchmarks.convergence.tasks.retrieval import Retrieval
 from benchmarks.convergence.tasks.scenes import DecoderSegmentation, Detection, PatchSegmentation
@@ -34,6 +34,7 @@ TASKS: dict[str, Callable[[Setting, Path, str], Task]] = {
     "cola": Cola,
     "notes": Notes,
     "nl2bash-whole": WholeNl2Bash,
+    "gsm8k-packed": PackedGsm8k,
     "wiki-sentences": WikiSentences,
     "wiki-paragraphs": WikiParagraphs,
     "utility-head": UtilityHead,

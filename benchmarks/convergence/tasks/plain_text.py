@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from pathlib import Path
 
-from benchmarks.convergence.tasks.generation import Nl2Bash
+from benchmarks.convergence.tasks.generation import Gsm8k, Nl2Bash
 from benchmarks.convergence.tasks.text import Pairs, TextTask
 from loraga.data.encoding import Tokens
 
@@ -18,6 +18,18 @@ class PlainText(TextTask):
 
 class WholeNl2Bash(PlainText, Nl2Bash):
     """The descriptions are learned too."""
+
+
+class PackedGsm8k(PlainText, Gsm8k):
+    """The texts are joined and cut into rows of `longest` tokens, as by TRL's wrapped packing."""
+
+    def _encoded(self, pairs: Pairs) -> list[Tokens]:
+        ids, size = (
+            [token for row in super()._encoded(pairs) for token in row["input_ids"]],
+            self.setting.longest,
+        )
+        rows = [ids[end - size : end] for end in range(size, len(ids) + 1, size)]
+        return [{"input_ids": row, "labels": row} for row in rows]
 
 
 class WikiText(PlainText):
