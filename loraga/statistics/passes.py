@@ -12,7 +12,6 @@ from tqdm.auto import tqdm
 from loraga.distributed.sharding import compute_device, local, whole
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.model.heads import HeadLayer
 from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -27,7 +26,7 @@ from loraga.statistics.batches import (
     moved,
     supervised_tokens,
 )
-from loraga.statistics.counting import by_name, unpadded_tokens
+from loraga.statistics.counting import Counts
 from loraga.statistics.leaves import gradients_kept
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
@@ -65,14 +64,18 @@ class Passes:
         self._loss_scale = 1.0
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
-        self._rows: set[int] = set()  # that the layers saw of the batch in hand
-        self._examples = 0  # of the batch in hand
+        self._counts = Counts(subject.runner)
         self._calibrated = False
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
 
     def run(self, dataloader: Iterable[Any], iters: int, batch_done: Callable[[], Any]) -> None:
-        with self._taps.attached(), sliced_loss(self._model), first_batches(dataloader, iters) as batches:
+        with (
+            self._taps.attached(),
+            self._counts.watching(),
+            sliced_loss(self._model),
+            first_batches(dataloader, iters) as batches,
+        ):
             batch = _END
             while True:
                 fetched = next(batches, _END)
@@ -87,9 +90,7 @@ class Passes:
                 batch_done()
 
     def _step(self, batch: Any, counts: bool) -> None:
-        labels = supervised_tokens(self._model, batch)
-        weight = (isinstance(self._loss_fn, TokenMean) and labels) or 1
-        self._rows, self._examples = set(), 0
+        weight = (isinstance(self._loss_fn, TokenMean) and supervised_tokens(self._model, batch)) or 1
         self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
@@ -107,9 +108,9 @@ class Passes:
             self.tally.weight += weight
             self.tally.loss += weight * value
             self.tally.negative += value < 0
-            rows = unpadded_tokens(self._model, arguments := by_name(batch), self._rows)
+            rows, labels = self._counts.tokens_and_labels(batch)
             self.tally.rows += rows
-            self.tally.labels += labels or self._examples or supervised_tokens(self._model, arguments) or rows
+            self.tally.labels += labels
             return
         peak = self._look(loss)
         # A mean over no token is NaN. Its gradient is zero, which tells it from a real blow-up.
@@ -122,6 +123,7 @@ class Passes:
 
     def _forward(self, batch: Any) -> Tensor:
         self._taps.freeze()
+        self._counts.clear()
         # Each pass gets a mapping of its own, since a loss_fn may pop its labels.
         return checked_loss(self._loss_fn(self._model, moved(batch, self._device)))
 
@@ -141,18 +143,15 @@ class Passes:
 
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
-            self._rows.add(0 if x is None else dy.numel() // target.d_out)
-            if isinstance(target, HeadLayer):
-                self._examples = max(self._examples, target.labels_in(dy))
+            self._counts.note_gradient(target, x, dy)
             self._sums.add(target, x, dy, self._loss_scale)
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())
 
     def _calibrate(self, loss: Tensor, value: float, batch: Any) -> None:
         """Find a loss scale at which fp16 gradients neither vanish nor overflow."""
-        exponent = math.frexp(value * self._weight)[
-            1
-        ]  # so the result does not depend on the loss's own scale
+        # So that the result does not depend on the loss's own scale.
+        exponent = math.frexp(value * self._weight)[1]
         self._loss_scale = 2.0 ** (16 - max(self._in_step.share(exponent)))
         for _ in range(8):
             peaks = self._in_step.share(self._look(loss))

@@ -3,6 +3,7 @@
 import json
 from collections import namedtuple
 from dataclasses import field, make_dataclass
+from functools import partial
 from operator import itemgetter
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
-from transformers import Trainer, TrainingArguments
+from transformers import AlbertConfig, AlbertForMaskedLM, Trainer, TrainingArguments
 
 import loraga
 from tests import oracle, tiny
@@ -20,6 +21,7 @@ from tests.recipes.test_whitened import WHITENED
 from tests.trainers import QUIET, ROWS
 
 FILLS = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+nearly = partial(pytest.approx, rel=1e-3)
 
 
 def course(model, **options):
@@ -29,7 +31,7 @@ def course(model, **options):
 
 def course_on(data, base=None, targets="all-linear", **options):
     config = tiny.lora(lora_alpha=64, target_modules=targets)
-    return pytest.approx(course(tiny.initialised(base, data, config, **WHITENED | options)), rel=1e-3)
+    return course(tiny.initialised(base, data, config, **WHITENED | options))
 
 
 def with_masks(length=16):
@@ -52,7 +54,7 @@ def as_added(mask):
 @pytest.mark.parametrize("mask_as", [lambda mask: mask, as_square, as_added, lambda _: None])
 def test_padding_changes_neither_the_rate_nor_its_course(mask_as, recipe):
     data = [batch | {"attention_mask": mask_as(batch["attention_mask"])} for batch in padded(with_masks())]
-    assert course_on(data, recipe=recipe).expected == course_on(with_masks(), recipe=recipe)
+    assert course_on(data, recipe=recipe) == nearly(course_on(with_masks(), recipe=recipe))
 
 
 @pytest.mark.parametrize("names", [["input_ids", "attention_mask"], ["labels"]])
@@ -60,7 +62,7 @@ def test_padding_changes_neither_the_rate_nor_its_course(mask_as, recipe):
 def test_nor_does_it_on_either_side_of_an_encoder_decoder(names, source, target):
     data = [a | {"labels": b["labels"]} for a, b in zip(with_masks(source), with_masks(target), strict=True)]
     found, expected = (course_on(each, tiny.t5(), ["q", "v"]) for each in (padded(data, names), data))
-    assert found.expected == expected
+    assert found == nearly(expected)
 
 
 Named, Fields = namedtuple("Named", "input_ids labels"), make_dataclass("Fields", ["input_ids", "labels"])
@@ -79,7 +81,7 @@ Named, Fields = namedtuple("Named", "input_ids labels"), make_dataclass("Fields"
 def test_few_labels_are_seen_in_any_kind_of_batch(packed, unpacked):
     data = [b | {"labels": pad(b["labels"][:, -2:], (14, 0), value=-100)} for b in tiny.batches(8)]
     found = course_on(list(map(packed, data)), loss_fn=lambda model, batch: model(**unpacked(batch)).loss)
-    assert found.expected == course_on(data) and found.expected[1] == 1
+    assert found == nearly(course_on(data)) and found[1] == 1
 
 
 def tokens_and_labels(model):
@@ -97,6 +99,34 @@ def test_a_prompt_counts_though_the_last_layer_gets_no_gradient_from_it():
     data = [b | {"labels": pad(b["labels"][:, -1:], (15, 0), value=-100)} for b in tiny.batches(8)]
     config = tiny.lora(target_modules=["layers.1.mlp.down_proj"])
     assert tokens_and_labels(tiny.initialised(data=data, config=config, **WHITENED)) == (32, 2)
+
+
+def test_a_loss_that_takes_a_row_at_a_time_counts_them_all():
+    def loss(model, batch):
+        rows = [{name: values[row, None] for name, values in batch.items()} for row in range(2)]
+        return sum(model(**row).loss for row in rows) / 2
+
+    data = padded(with_masks())
+    assert course_on(data, loss_fn=loss) == nearly(course_on(data))
+
+
+def test_texts_count_by_the_masks_that_the_model_is_given_and_a_head_s_examples_add_up():
+    def loss(model, batch):
+        with torch.no_grad():
+            model(batch["long"].repeat(9, 1))
+        short, long = (model(ids, attention_mask=ids > 0).logits for ids in (batch["short"], batch["long"]))
+        return (short - long).sigmoid().mean()
+
+    texts = [batch["input_ids"].clamp(min=1) for batch in tiny.batches()]
+    data = [{"short": pad(ids[:, :4], (0, 36)), "long": ids} for ids in texts]
+    model = loraga.init(tiny.bert(), data, 4, loss_fn=loss, recipe="whitened")
+    assert tokens_and_labels(model) == (2 * (4 + 16), 4)
+
+
+def test_blocks_that_share_their_weights_count_their_tokens_once():
+    base = tiny.built(AlbertForMaskedLM, AlbertConfig(**tiny.SIZES | {"num_hidden_layers": 6}))
+    config = tiny.lora(target_modules=["query", "value"])
+    assert tokens_and_labels(tiny.initialised(base, config=config, **WHITENED)) == (32, 32)
 
 
 class DotDict(dict):
