@@ -1,17 +1,12 @@
 """A Trainer callback that initialises from the trainer's own batches and loss."""
 
-import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
@@ -25,7 +20,7 @@ from loraga.compat.caller import calling_argument, calling_instance
 from loraga.distributed.sharding import fsdp_modules
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
-from loraga.integrations import trainer_optimizer
+from loraga.integrations import trainer_optimizer, trainer_passes
 from loraga.integrations.streams import replaying
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, has_adapter, open_subject
@@ -34,10 +29,7 @@ from loraga.optim.create import check_has_whitening
 from loraga.planning import preflight
 from loraga.recipes import RECIPES
 from loraga.settings import Settings
-from loraga.statistics.batches import LossFn, TokenMean, supervised_tokens
-
-# What TRL's `compute_loss` accumulates for the logs.
-_TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens")
+from loraga.statistics.batches import LossFn, TokenMean
 
 
 class LoraGACallback(TrainerCallback):
@@ -113,16 +105,19 @@ class LoraGACallback(TrainerCallback):
             raise LoraGAError(
                 "LoraGACallback works inside a transformers.Trainer. Elsewhere, use loraga.init."
             )
-        _check_batches_are_whole(trainer)
+        trainer_passes.check_batches_are_whole(trainer)
+        settings = asdict(self._settings)
+        if self._loss_fn is None:
+            settings["iters"] = trainer_passes.in_whole_generations(trainer, self._settings.iters)
         stream = replaying(trainer.train_dataset, trainer.args.dataloader_num_workers)
-        with _outside_training(trainer), stream:
+        with trainer_passes.outside_training(trainer), stream:
             init(
                 model,
-                _loader(trainer),
-                loss_fn=self._loss_fn or TokenMean(partial(_trainer_loss, trainer)),
+                trainer_passes.loader(trainer),
+                loss_fn=self._loss_fn or TokenMean(partial(trainer_passes.loss, trainer)),
                 adapter_name=self._adapter_name,
                 group=self._group,
-                **asdict(self._settings),
+                **settings,
             )
         note_batch_size(self._open(model), trainer_optimizer.device_batch_size(trainer))
         trainer.optimizer.zero_grad()  # the init cannot see a loss's own parameters through FSDP
@@ -190,57 +185,3 @@ class LoraGACallback(TrainerCallback):
                 "peft_config to a TRL trainer."
             )
         return open_subject(model, None, self._adapter_name)
-
-
-def _check_batches_are_whole(trainer: Any) -> None:
-    """These cut a batch up after the loader, on a path that the init's passes do not take."""
-    layout = getattr(trainer.accelerator, "parallelism_config", None)
-    if getattr(layout, "cp_enabled", False) or getattr(layout, "sp_enabled", False):
-        raise LoraGAError(
-            "The callback cannot estimate under context or Ulysses sequence parallelism, where each rank has "
-            "a part of a sequence. Run loraga.init on shorter rows first, save, and give the trainer a model "
-            "from loraga.resume."
-        )
-
-
-def _loader(trainer: Any) -> Any:
-    """The init's passes run on one device."""
-    trainer._train_batch_size = trainer_optimizer.device_batch_size(trainer)
-    return trainer.get_train_dataloader()
-
-
-def _trainer_loss(trainer: Any, model: Any, batch: Any) -> Tensor:
-    batch, count = trainer._prepare_inputs(batch), None
-    # Where Trainer counts them, a loss may divide by it.
-    is_counted = trainer.compute_loss_func is not None or trainer.model_accepts_loss_kwargs
-    if is_counted and "labels" in batch and (tokens := supervised_tokens(model, batch)) is not None:
-        count = torch.tensor(tokens, device=batch["labels"].device)
-    try:
-        with trainer.compute_loss_context_manager():
-            return trainer.compute_loss(model, batch, num_items_in_batch=count)
-    except (KeyError, TypeError, ValueError) as error:
-        if not _has_its_loss_in_its_step(type(trainer)):
-            raise
-        raise LoraGAError(
-            f"{type(trainer).__name__} has a training_step of its own, and Trainer's compute_loss fails on "
-            f"its batches: {error}. Give the callback a loss_fn, or use loraga.init or loraga.prepare first."
-        ) from error
-
-
-def _has_its_loss_in_its_step(cls: Any) -> bool:
-    return cls.compute_loss is Trainer.compute_loss and cls.training_step is not Trainer.training_step
-
-
-@contextmanager
-def _outside_training(trainer: Any) -> Iterator[None]:
-    """Let the trainer compute losses before its loop has started, and then forget that it did."""
-    before, tokens_seen = dict(vars(trainer)), trainer.state.num_input_tokens_seen
-    before |= {name: copy.deepcopy(before[name]) for name in _TRAINER_TALLIES if name in before}
-    trainer.current_gradient_accumulation_steps = 1
-    trainer.log = lambda *_, **__: None
-    try:
-        yield
-    finally:
-        del trainer.log
-        vars(trainer).update(before)
-        trainer.state.num_input_tokens_seen = tokens_seen

@@ -1,5 +1,7 @@
 """A contrastive loss, in sentence-transformers' own trainer."""
 
+from itertools import count
+
 import pytest
 import torch
 import transformers as hf
@@ -10,7 +12,11 @@ from sentence_transformers import (
     SentenceTransformerTrainer,
     SentenceTransformerTrainingArguments,
 )
-from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss, SoftmaxLoss
+from sentence_transformers.sentence_transformer.losses import (
+    CachedMultipleNegativesRankingLoss,
+    MultipleNegativesRankingLoss,
+    SoftmaxLoss,
+)
 from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer
 
 import loraga
@@ -92,6 +98,32 @@ def test_a_loss_s_own_classifier_trains_beside_the_whitened_factors(base, tmp_pa
     factors, *others = trainer.optimizer.param_groups
     assert "basis" in trainer.optimizer.state[factors["params"][0]]
     assert not torch.equal(weight, before) and all(group["initial_lr"] <= 3e-4 for group in others)
+
+
+@pytest.mark.parametrize("mini_batch", [None, 1, 3])
+def test_a_batch_s_tokens_are_those_of_both_texts_however_the_loss_divides_it(mini_batch, base, tmp_path):
+    trainer = trainer_for(base, tmp_path, "whitened", NOTES[:8], lr="auto")
+    if mini_batch:
+        trainer.loss = CachedMultipleNegativesRankingLoss(trainer.model, mini_batch_size=mini_batch)
+    trainer.train()
+    texts = [text for row in NOTES[:8] for text in row.values()]
+    tokens = sum(trainer.model.preprocess([text])["input_ids"].numel() for text in texts)
+    terrain = trainer.model.transformers_model.peft_config["default"].record.terrain
+    assert terrain.tokens == pytest.approx(tokens / 2)
+
+
+def test_the_parts_of_the_init_s_losses_are_not_logged(base, tmp_path):
+    class InParts(MultipleNegativesRankingLoss):
+        calls = count()
+
+        def forward(self, *arguments):
+            return {"part": super().forward(*arguments) + next(self.calls)}
+
+    trainer = trainer_for(base, tmp_path, "whitened")
+    trainer.loss = InParts(trainer.model)
+    trainer.train()
+    first = trainer.state.log_history[0]
+    assert first["part"] == pytest.approx(first["loss"], abs=1e-4)
 
 
 def test_init_puts_the_adapter_inside_the_pipeline(base, tmp_path):

@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from peft import get_peft_model
 from transformers import BitsAndBytesConfig, LlamaForCausalLM
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer, SFTConfig, SFTTrainer
 
 import loraga
 from tests import oracle, tiny
@@ -215,10 +215,11 @@ def test_the_callback_uses_a_trainer_s_own_loss_function(tmp_path):
     assert oracle.worst_capture(model, tiny.llama(), tiny.batches(8, rows=1)) >= 0.99
 
 
-def test_grpo_trainer_with_the_callback(model_folder, tmp_path):
-    def reward(completions, **_):
-        return [float(sum(map(ord, text)) % 7) for text in completions]
+def reward(completions, **_):
+    return [float(sum(map(ord, text)) % 7) for text in completions]
 
+
+def test_grpo_trainer_with_the_callback(model_folder, tmp_path):
     arguments = GRPOConfig(tmp_path, **TRL, num_generations=2, max_completion_length=12)
     data = Dataset.from_dict({"prompt": PROMPTS})
     trainer = GRPOTrainer(
@@ -226,3 +227,19 @@ def test_grpo_trainer_with_the_callback(model_folder, tmp_path):
     )
     trainer.train()
     check_trained_and_saved(trainer, model_folder, tmp_path / "checkpoint-3")
+
+
+@pytest.mark.parametrize(("cls", "config"), [(GRPOTrainer, GRPOConfig), (RLOOTrainer, RLOOConfig)])
+def test_an_online_init_reads_whole_generations_under_accumulation(cls, config, model_folder, tmp_path):
+    def factors(size, iters):
+        sizes = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+        settings = TRL | sizes | {"max_steps": 1, "learning_rate": 0}
+        arguments = config(tmp_path, **settings, num_generations=4, max_completion_length=12)
+        ours = {"callbacks": [loraga.LoraGACallback(iters, estimator="exact")]}
+        data, options = Dataset.from_dict({"prompt": PROMPTS}), trl_arguments("callback", model_folder) | ours
+        (trainer := cls(args=arguments, reward_funcs=reward, train_dataset=data, **options)).train()
+        return oracle.saved_tensors(trainer.model)
+
+    found, expected = factors(2, iters=7), factors(8, iters=2)
+    for name in expected:
+        oracle.assert_close(found[name], expected[name], 1e-2)
