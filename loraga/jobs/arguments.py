@@ -18,7 +18,6 @@ _ARGUMENTS = {
     "report_to": "none",
     "logging_steps": 0.02,
     "remove_unused_columns": False,
-    "ddp_find_unused_parameters": False,
 }
 _EVALUATION = {
     "eval_strategy": "steps",
@@ -45,6 +44,9 @@ def training_arguments(
     defaults |= {"use_cpu": device.type == "cpu", "dataloader_pin_memory": device.type != "cpu"}
     try:
         given = loading.typed_like(TrainingArguments, job.train, "train.")
+        # LayerDrop and experts leave layers without a gradient. Trainer's own checkpointing may be
+        # reentrant, and that does not bear the search.
+        defaults["ddp_find_unused_parameters"] = not given.get("gradient_checkpointing")
         if given.get("load_best_model_at_end"):  # it can choose only among steps that have both
             every = given.get("eval_steps") or given.get("save_steps") or _EVALUATION["eval_steps"]
             defaults |= {"save_steps": every, "eval_steps": every}

@@ -7,7 +7,8 @@ from typing import Any
 
 from loraga.checkpoint.folder import TRAINER_STATE, trainer_steps
 from loraga.checkpoint.locations import check_vacant, move_up, new_folder
-from loraga.checkpoint.record import CONFIG_FILE, read_json
+from loraga.checkpoint.record import CONFIG_FILE, RECORD_FILE, Record, read_json
+from loraga.distributed.team import processes
 from loraga.errors import LoraGAError, listed
 from loraga.jobs.config import TrainJob
 from loraga.jobs.progress import Curves, peak_rate, plot
@@ -59,16 +60,27 @@ class RunFolder:
             if key not in ("output", "merge", "data") and resolved[key] != earlier.get(key)
         ]
         changed += ["data"] * (digest_file.exists() and digest_file.read_text(encoding="ascii") != digest)
+        earlier_processes = self._processes_so_far() or processes()
+        # Other processes would make other steps of the same rows.
+        changed += ["number of processes"] * (earlier_processes != processes() and not self.is_finished)
         if changed:
+            launcher = f"torchrun --nproc-per-node {earlier_processes} -m " * (earlier_processes > 1)
             raise LoraGAError(
                 f"{self.path} holds a run with other {listed(changed)}, and nothing is overwritten. Choose a "
-                f"new output, or carry that run on with: loraga train {self.path / JOB_FILE}"
+                f"new output, or carry that run on with: {launcher}loraga train {self.path / JOB_FILE}"
             )
+
+    def _processes_so_far(self) -> int:
+        """Zero before the first checkpoint."""
+        checkpoint = self.last_checkpoint()
+        record = Record.read(Path(checkpoint)) if checkpoint else None
+        return record.terrain.processes if record and record.terrain else 0
 
     def last_checkpoint(self) -> str | None:
         for step in trainer_steps(self.checkpoints) if self.checkpoints.exists() else []:
             try:
                 read_json(step / TRAINER_STATE)  # Trainer writes it last
+                read_json(step / RECORD_FILE)  # a sharded checkpoint gets it only then
             except LoraGAError:
                 continue
             return str(step)

@@ -90,6 +90,13 @@ def test_the_same_command_after_a_kill_gives_the_same_result(recipe, train, monk
     assert train(*words) == 1 and "a run with other data" in capsys.readouterr().err
 
 
+def test_a_checkpoint_that_was_cut_short_before_its_record_is_passed_over(train, capsys):
+    assert train("train.max_steps=3") == 0
+    for name in ("adapter_config.json", "checkpoints/checkpoint-3/loraga.json"):
+        Path("out/adapter", name).unlink()
+    assert train("train.max_steps=3") == 0 and "Carrying on from step 2" in capsys.readouterr().out
+
+
 def test_the_user_s_rate_wins_even_if_it_is_trainer_s_default(train, capsys):
     assert train("train.learning_rate=5e-5", "train.max_steps=2", "held_out=0") == 0
     assert "2 steps at rate 5e-05" in capsys.readouterr().out

@@ -1,7 +1,9 @@
-"""`loraga train` with an engine named under `train:`."""
+"""`loraga train` on several processes."""
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch.distributed as dist
@@ -73,3 +75,22 @@ def test_the_folder_holds_the_trained_model(engine, settings, model_folder, tmp_
     oracle.assert_close(tiny.logits(oracle.stock_load(tiny.llama(vocab_size=260), out)), live, 1e-4)
     oracle.assert_close(tiny.logits(hf.AutoModelForCausalLM.from_pretrained(out / "merged")), live, 1e-4)
     assert loraga.report(loraga.resume(tiny.llama(vocab_size=260), out)).batches_used == 4
+
+
+def test_under_torchrun_layers_may_be_dropped_and_a_run_is_carried_on_only_by_as_many(tmp_path, capsys):
+    sizes = {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 2, "decoder_layers": 2}
+    config = hf.M2M100Config(vocab_size=260, d_model=32, encoder_layerdrop=0.5, **sizes)
+    for part in (tiny.built(hf.M2M100ForConditionalGeneration, config), tiny.tokenizer()):
+        part.save_pretrained(tmp_path / "base")
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    words = ["train", "batch_size=2", f"--model={tmp_path}/base", f"--data={tmp_path}/rows.jsonl"]
+    words += [f"--output={tmp_path}/out"]
+    launch = "-m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2 -m loraga"
+    loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    subprocess.run([sys.executable, *launch.split(), *words], check=True, env=loopback)
+    assert main(words) == 0  # a finished run needs no more steps
+
+    (tmp_path / "out/adapter_config.json").unlink()  # as after a kill
+    assert main(words) == 1
+    refusal = capsys.readouterr().err
+    assert "number of processes" in refusal and "torchrun --nproc-per-node 2 -m loraga train" in refusal
