@@ -97,7 +97,10 @@ class LoraGACallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, *, model: Any, **_: Any) -> None:
         """A sharded checkpoint has no adapter files, and a resumed run's schedule needs the record."""
         checkpoint = Path(args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}")
-        if args.should_save and checkpoint.is_dir() and not any(checkpoint.rglob(RECORD_FILE)):
+        if not (args.should_save and checkpoint.is_dir()):
+            return
+        # Beside shards, a record that is already there is an earlier run's.
+        if _saves_shards(calling_instance(Trainer)) or not any(checkpoint.rglob(RECORD_FILE)):
             self._open(model).config.save_own_files(checkpoint)
 
     def _initialise(self, trainer: Any, model: Any) -> None:
@@ -132,15 +135,18 @@ class LoraGACallback(TrainerCallback):
                 "loraga.resume."
             )
         config = subject.config
-        config.pending = False
         config.record.fingerprint = config.record.fingerprint or preflight.read_fingerprint(subject, Team())
         # DeepSpeed and FSDP load their own files, and never see the adapter's config or loraga.json.
         if isinstance(folder := calling_argument("resume_from_checkpoint"), str | Path):
             folder = subject.host.saved_folders(Path(folder), {}).get(subject.adapter, Path(folder))
             if (record := record_to_continue(config, folder)) is not None:
                 config.take_over(record, folder)
-            elif not config.record.split and (folder / CONFIG_FILE).exists():
-                raise LoraGAError(f"{folder} has no loraga.json, so it is not a run of this recipe.")
+            elif not config.record.split and (config.pending or (folder / CONFIG_FILE).exists()):
+                raise LoraGAError(
+                    f"{folder} has no loraga.json, so it is not a run of this recipe, or its save was cut "
+                    "short. Resume another checkpoint."
+                )
+        config.pending = False
         if self._settings.offset == "weights":
             preflight.check_offset(subject, self._settings)
             for target in subject.targets:
@@ -185,3 +191,9 @@ class LoraGACallback(TrainerCallback):
                 "peft_config to a TRL trainer."
             )
         return open_subject(model, None, self._adapter_name)
+
+
+def _saves_shards(trainer: Any) -> bool:
+    if not getattr(trainer, "is_fsdp_enabled", False):
+        return False
+    return "FULL_STATE_DICT" not in str(trainer.accelerator.state.fsdp_plugin.state_dict_type)

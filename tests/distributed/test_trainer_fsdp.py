@@ -64,14 +64,19 @@ def test_a_run_initialises_saves_and_resumes(options, config, tmp_path):
         assert loraga.report(loraga.resume(tiny.llama(), tmp_path / folder)).batches_used == 4
 
 
-def test_a_run_with_few_labels_resumes_from_a_sharded_checkpoint_on_its_own_schedule(tmp_path):
+def test_a_sharded_checkpoint_resumes_with_its_own_record_in_a_folder_that_was_used_before(tmp_path):
     tiny.llama().save_pretrained(tmp_path / "base")
     rows = [
         row | {"labels": torch.nn.functional.pad(row["labels"][-2:], (14, 0), value=-100)} for row in ROWS
     ]
     settings = {"recipe": "whitened"}, {"state_dict_type": "SHARDED_STATE_DICT"}
-    whole, again = (
-        run_ranks(2, under_fsdp, tmp_path, tmp_path / name, *settings, checkpoint, rows)[0]
-        for name, checkpoint in (("whole", None), ("again", str(tmp_path / "whole/checkpoint-2")))
-    )
-    assert torch.equal(again, whole)
+    checkpoint = tmp_path / "whole/checkpoint-2"
+
+    def run(name, start, rows, **options):
+        return run_ranks(2, under_fsdp, tmp_path, tmp_path / name, *settings, start, rows, **options)[0]
+
+    run("whole", None, ROWS)
+    whole = run("whole", None, rows)  # so few labels take another schedule
+    assert torch.equal(run("again", str(checkpoint), rows), whole)
+    (checkpoint / "loraga.json").unlink()
+    assert "has no loraga.json" in run("again", str(checkpoint), rows, may_fail=True)
