@@ -124,7 +124,7 @@ def entries(matrix: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     row_hits = rows[:, None] == local_indices(matrix, 0).cpu()
     column_hits = columns[:, None] == local_indices(matrix, 1).cpu()
     held = row_hits.any(1) & column_hits.any(1)
-    ours = torch.zeros(len(rows), device="cpu")
+    ours = torch.zeros(len(rows), dtype=torch.float32, device="cpu")
     if held.any():
         here = row_hits[held].int().argmax(1), column_hits[held].int().argmax(1)
         ours[held] = matrix.to_local()[here].float().cpu()

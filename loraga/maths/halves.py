@@ -110,5 +110,5 @@ class Layout:
         a, b = self.unpack("A", a0.float()), self.unpack("B", b0.float())
         grams = torch.stack([einsum(a, a, "n i d, n j d -> n i j"), einsum(b, b, "n d i, n d j -> n i j")])
         squared_norm = grams[0, :, :1, :1]
-        expected = squared_norm * torch.eye(a.shape[1], device=a.device)
+        expected = squared_norm * torch.eye(a.shape[1], dtype=a.dtype, device=a.device)
         return bool(((grams - expected).abs() <= 0.03 * squared_norm).all())

@@ -27,6 +27,11 @@ class Spectrum(NamedTuple):
         return Spectrum(self.u[..., :count], self.s[..., :count], self.v[..., :count])
 
 
+def host_zeros(*shape: int) -> Tensor:
+    """In fp32, whatever the caller has made torch's default dtype or device."""
+    return torch.zeros(shape, dtype=torch.float32, device="cpu")
+
+
 def orthonormal(columns: Tensor) -> Tensor:
     """An orthonormal basis for [d, k] columns, k <= d. It stays orthonormal if they are dependent."""
     return torch.linalg.qr(columns).Q

@@ -107,5 +107,6 @@ def summaries(sketches: list[Sketch], device: torch.device) -> Iterator[tuple[Sk
 @lru_cache(maxsize=32)
 def random_basis(width: int, length: int, seed: int, device: torch.device) -> Tensor:
     """The rows where an iteration starts. They are drawn on the host, so that every device starts alike."""
-    drawn = torch.randn(length, width, generator=torch.Generator().manual_seed(seed), device="cpu")
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(length, width, generator=generator, dtype=torch.float32, device="cpu")
     return (drawn.T / length**0.5).contiguous().to(device, non_blocking=True)

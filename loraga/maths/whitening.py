@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs, kept_eigenpairs
+from loraga.maths.lowrank import host_zeros
 
 # With few distinct tokens the kept eigenpairs hold nearly all of the trace, and shrinking them to the level
 # of the rest would freeze the layer. So the rest is taken to be at least this share. It is a floor, not a
@@ -22,7 +23,7 @@ class Whitener(NamedTuple):
     @classmethod
     def identity(cls, length: int) -> "Whitener":
         width = kept_eigenpairs(length)
-        return cls(torch.zeros(length, width, device="cpu"), torch.zeros(width, device="cpu"))
+        return cls(host_zeros(length, width), host_zeros(width))
 
     @classmethod
     def identities(cls, count: int, length: int) -> "Whitener":

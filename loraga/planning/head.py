@@ -13,6 +13,7 @@ from torch import Tensor
 from loraga.adapter.whitening import Whitening
 from loraga.distributed.reduce import broadcast_all
 from loraga.distributed.team import Team
+from loraga.maths.lowrank import host_zeros
 from loraga.maths.sketches import summaries
 from loraga.maths.whitening import LEAST_REST, Whitener, share_left, variance_along
 from loraga.model.weights import dense_blocks
@@ -66,7 +67,7 @@ def _coordinates(sums: MatrixSums, weight: Tensor) -> list[Tensor]:
     found = dict(summaries(list(sums.sketches.values()), target.device))
     inputs, outputs = (found.get(sums.sketches[need]) for need in (Need.INPUTS, Need.OUTPUTS))
     if inputs is None or outputs is None or inputs.is_faint or outputs.is_faint:
-        return [*Whitener.identity(target.d_in), torch.ones((), device="cpu"), torch.zeros(3, device="cpu")]
+        return [*Whitener.identity(target.d_in), host_zeros() + 1, host_zeros(3)]
     whitener = Whitener.of(inputs, POWER)
     gain = share_left(inputs, whitener).clamp(min=LEAST_REST).rsqrt()
     # The inputs' trace is weighted by ‖dy‖², and the outputs' trace is the sum of those weights.

@@ -14,7 +14,7 @@ from torch import Generator, Tensor
 
 from loraga.maths.covariance import Eigenpairs
 from loraga.maths.halves import Side
-from loraga.maths.lowrank import Spectrum, orthonormal, with_fixed_signs
+from loraga.maths.lowrank import Spectrum, host_zeros, orthonormal, with_fixed_signs
 from loraga.maths.whitening import Whitener
 from loraga.settings import Settings
 
@@ -68,10 +68,10 @@ class Factors:
     singular_values: Tensor  # [2r] of the gradient, padded with zeros
     # How much the loss feels a step of rate 1, and how much a random change of 1 in each entry of the weight.
     # Both are squared, and in one unit of the recipe's choice. They set the rate.
-    sensitivity: Tensor = field(default_factory=lambda: torch.zeros(2, device="cpu"))
+    sensitivity: Tensor = field(default_factory=lambda: host_zeros(2))
     whiteners: dict[Side, Whitener] = field(default_factory=dict)
     # How far the loss falls in a step of rate 1, if it is linear.
-    descent: Tensor = field(default_factory=lambda: torch.zeros((), device="cpu"))
+    descent: Tensor = field(default_factory=host_zeros)
 
     def with_steps_times(self, times: float) -> "Factors":
         """The measures for a step whose effect is that much larger."""
@@ -121,7 +121,7 @@ class Recipe(ABC):
 
     def fallback(self, matrix: Matrix) -> Factors:
         """LoRA's usual start, from our own generator. Its tensors have the shapes of those of `factors`."""
-        a = torch.zeros(matrix.rank, matrix.d_in, device="cpu")
+        a = host_zeros(matrix.rank, matrix.d_in)
         b = a.new_zeros(matrix.d_out, matrix.rank)
         if matrix.zero_side == "A":
             b.normal_(generator=matrix.generator)
@@ -163,5 +163,7 @@ def _filled(basis: Tensor, width: int, generator: Generator) -> Tensor:
     known = basis.shape[1]
     if known == width:
         return basis
-    noise = torch.randn(len(basis), width - known, generator=generator, device="cpu").to(basis)
+    noise = torch.randn(len(basis), width - known, generator=generator, dtype=torch.float32, device="cpu").to(
+        basis
+    )
     return torch.cat([basis, orthonormal(torch.cat([basis, noise], 1))[:, known:]], 1)

@@ -18,6 +18,7 @@ from tests.ranks import run_ranks
 from tests.recipes.test_whitened import WHITENED, saved_whitener
 
 DATA = labelled(8)
+DEFAULT_DTYPES = torch.float32, torch.bfloat16, torch.float64
 
 
 def trained(wrap, folder):
@@ -46,6 +47,21 @@ def test_two_ranks_do_what_one_does_with_all_the_rows(wrap, tmp_path):
     theirs = oracle.stock_load(classifier(), tmp_path / "trained")
     assert (tiny.logits(alone, DATA[0]) - tiny.logits(classifier(), DATA[0])).abs().max() > 0.01
     oracle.assert_close(tiny.logits(theirs, DATA[0]), tiny.logits(alone, DATA[0]), 1e-3)
+
+
+def started_under(default_dtype, recipe):
+    model = get_peft_model(classifier(), config())
+    torch.set_default_dtype(default_dtype)
+    loraga.init(model, Engine(None).share_of(DATA), 4, recipe=recipe)
+    return oracle.saved_tensors(model), peaks(loraga.create_optimizer(model, 4)[0])
+
+
+@pytest.mark.parametrize("recipe", ["whitened", "lora-ga"])
+def test_torch_s_default_dtype_makes_no_difference(recipe):
+    usual, *others = (run_ranks(2, started_under, dtype, recipe)[1] for dtype in DEFAULT_DTYPES)
+    for tensors, rates in others:
+        oracle.assert_same_tensors(tensors, usual[0])
+        assert rates == usual[1]
 
 
 def with_a_split_head():

@@ -106,7 +106,7 @@ def _shift_to(target: Target, in_weights: float) -> None:
         split.in_weights = before
         raise
     if in_weights:
-        target.base.register_buffer(name, torch.tensor(in_weights, device=target.device))
+        target.base.register_buffer(name, torch.tensor(in_weights, dtype=torch.float32, device=target.device))
     elif hasattr(target.base, name):
         delattr(target.base, name)
 
@@ -139,7 +139,7 @@ def _add_back(layer: Any, args: Any, kwargs: Any, y: Tensor) -> Tensor:
                 continue
         else:
             by_row = [split.in_weights - (name == adapter) * layer.scaling[adapter] for name in names]
-            excess = torch.tensor(by_row, device=y.device).view(-1, *[1] * (y.ndim - 1))
+            excess = torch.tensor(by_row, dtype=torch.float32, device=y.device).view(-1, *[1] * (y.ndim - 1))
         x = (args[0] if args else kwargs["x"]).to(target_of(layer, adapter).parameter("A").dtype)
         offset = layer.lora_B[adapter].frozen_only(layer.lora_A[adapter].frozen_only(x))
         y = (y + offset * excess).to(y.dtype)
