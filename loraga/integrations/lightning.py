@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from functools import wraps
 from types import SimpleNamespace
@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from loraga.adapter import install
+from loraga.adapter.split.state import halves_apart
 from loraga.adapter.whitening import Whitening
 from loraga.api import init
 from loraga.checkpoint.fingerprint import check_same_base
 from loraga.checkpoint.folder import check_same_size
 from loraga.checkpoint.record import Record
+from loraga.compat.lightning_private import has_a_waiting_parent, loads_module_by_module
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError
 from loraga.model.snapshot import restored_on_error
@@ -33,6 +35,7 @@ class LoraGAMixin:
     """List it before `LightningModule`. It initialises from `training_step`, and brings the optimizer."""
 
     loraga_options: Mapping[str, Any] = {"recipe": "whitened", "iters": 8}  # those of `init`, and `lr`
+    _is_a_worker_s_copy = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Lightning's hooks are empty, so a module that has its own seldom calls `super()`."""
@@ -54,6 +57,19 @@ class LoraGAMixin:
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         _get_ready_to_load(self, checkpoint)
         super().on_load_checkpoint(checkpoint)  # type: ignore[misc]
+
+    def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with halves_apart() if self._trainer and loads_module_by_module(self._trainer) else nullcontext():
+            state = super().state_dict(*args, **kwargs)  # type: ignore[misc]
+        if self._is_a_worker_s_copy and self.trainer.state.finished:  # so this one is for the parent
+            _save(self, state)
+        return state
+
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        if "loraga" in state_dict:
+            _get_ready_to_load(self, state_dict)
+            del state_dict["loraga"]
+        return super().load_state_dict(state_dict, *args, **kwargs)  # type: ignore[misc]
 
     def configure_optimizers(self: Any) -> dict[str, Any]:
         trainer = self.trainer
@@ -81,9 +97,10 @@ def _preceded_by(ours: Callable[..., None], hook: Callable[..., Any]) -> Callabl
 
 
 def _initialise(module: Any) -> None:
+    trainer = module.trainer
+    module._is_a_worker_s_copy = has_a_waiting_parent(trainer)
     if install.is_initialised(open_subject(module, None, None)):
         return
-    trainer = module.trainer
     if not module.automatic_optimization or "dataloader_iter" in _step_arguments(module):
         raise LoraGAError(
             "This training_step steps the optimizer or reads the loader itself, so loraga cannot take its "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from loraga.compat import peft_private
+from loraga.compat.lightning_private import allow_plain_backward
 from loraga.compat.torch_private import is_compiled
 from loraga.distributed.sharding import has_master_copy
 from loraga.errors import LoraGAError
@@ -62,6 +63,7 @@ class Taps:
     def attached(self) -> Iterator[None]:
         subject = self._subject
         subject.activate()
+        allow_plain_backward(subject.runner)
         held = held_in_eval_mode(subject.runner)
         subject.runner.train()  # as in training; transformers also checkpoints only in this mode
         for norm in held:
