@@ -80,6 +80,8 @@ class Covariance(Sketch):
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
         times_v, core, trace = stacks
+        # Where the samples span few directions, the inverse would magnify any asymmetry from term to term.
+        core = (core + core.mT) / 2
         core.diagonal(dim1=-2, dim2=-1).add_(UNDERFLOW)
         v, in_basis = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
         return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]

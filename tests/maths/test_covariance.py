@@ -74,6 +74,17 @@ def test_rows_that_repeat_as_behind_a_pooling(width):
     assert (held(summed(OutputCovariance, terms))[0] - true).norm() < 0.003 * true.norm()
 
 
+@pytest.mark.parametrize("kind", [InputCovariance, OutputCovariance])
+@pytest.mark.parametrize("directions", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(3))
+def test_many_batches_in_few_directions_as_from_one_prompt(kind, directions, seed):
+    torch.manual_seed(seed)
+    rows = torch.randn(64) + 0.05 * torch.randn(directions, 64)
+    terms = [Rows(rows, rows * torch.randn(directions, 1)) for _ in range(64)]
+    true = true_covariance(kind, terms)
+    assert (held(summed(kind, terms))[0] - true).norm() < 0.003 * true.norm()
+
+
 def test_bf16_terms_give_the_same_sums():
     terms = decaying_terms(0, 100, 80, 12, 40)
     found, _ = held(summed(InputCovariance, [Rows(t.x.bfloat16(), t.dy.bfloat16()) for t in terms]))
