@@ -64,7 +64,7 @@ class Passes:
         self._loss_scale = 1.0
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
-        self._counts = Counts(subject.runner)
+        self._counts = Counts(subject)
         self._calibrated = False
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
