@@ -1,15 +1,32 @@
 """Norms with running statistics, such as BatchNorm. In training mode they compute something else."""
 
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import nn
+
+from loraga.compat.peft_private import SavedModuleWrapper
 
 
 def held_in_eval_mode(model: nn.Module) -> list[nn.Module]:
-    """Inside a module that trains. A whole model in eval mode says nothing: transformers loads it so."""
+    """Norms, and frozen models such as a teacher, inside a module that trains. A whole model in eval mode
+    says nothing: transformers loads it so."""
 
     def parent(path: str) -> nn.Module:
         return model.get_submodule(path.partition(".modules_to_save.")[0].rpartition(".")[0])
 
-    return [norm for path, norm in _norms(model).items() if not norm.training and parent(path).training]
+    norms = [norm for path, norm in _norms(model).items() if not norm.training and parent(path).training]
+    frozen = [
+        child
+        for part in model.modules()
+        if part.training and not isinstance(part, BaseTunerLayer | SavedModuleWrapper)  # those are PEFT's own
+        for child in part.children()
+        if not child.training and _is_frozen(child)
+    ]
+    return norms + [part for child in frozen for part in child.modules() if not part.training]
+
+
+def _is_frozen(model: nn.Module) -> bool:
+    has_an_adapter = any(isinstance(part, BaseTunerLayer) for part in model.modules())
+    return not has_an_adapter and not any(parameter.requires_grad for parameter in model.parameters())
 
 
 def that_train(model: nn.Module) -> set[nn.Module]:

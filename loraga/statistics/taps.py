@@ -66,8 +66,8 @@ class Taps:
         allow_plain_backward(subject.runner)
         held = held_in_eval_mode(subject.runner)
         subject.runner.train()  # as in training; transformers also checkpoints only in this mode
-        for norm in held:
-            norm.eval()
+        for module in held:
+            module.training = False
         with ExitStack() as hooks:
             if any(map(is_compiled, subject.runner.modules())):  # each layer's hooks would recompile it
                 hooks.enter_context(torch.compiler.set_stance("force_eager"))
