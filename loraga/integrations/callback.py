@@ -113,10 +113,14 @@ class LoraGACallback(TrainerCallback):
         if self._loss_fn is None:
             settings["iters"] = trainer_passes.in_whole_generations(trainer, self._settings.iters)
         stream = replaying(trainer.train_dataset, trainer.args.dataloader_num_workers)
-        with trainer_passes.outside_training(trainer), stream:
+        with (
+            trainer_passes.outside_training(trainer),
+            stream,
+            trainer_passes.batches(trainer, settings["iters"]) as batches,
+        ):
             init(
                 model,
-                trainer_passes.loader(trainer),
+                batches,
                 loss_fn=self._loss_fn or TokenMean(partial(trainer_passes.loss, trainer)),
                 adapter_name=self._adapter_name,
                 group=self._group,

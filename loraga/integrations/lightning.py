@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
-from functools import wraps
+from functools import partial, wraps
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,7 +35,6 @@ class LoraGAMixin:
     """List it before `LightningModule`. It initialises from `training_step`, and brings the optimizer."""
 
     loraga_options: Mapping[str, Any] = {"recipe": "whitened", "iters": 8}  # those of `init`, and `lr`
-    _is_a_worker_s_copy = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         """Lightning's hooks are empty, so a module that has its own seldom calls `super()`."""
@@ -60,10 +59,7 @@ class LoraGAMixin:
 
     def state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
         with halves_apart() if self._trainer and loads_module_by_module(self._trainer) else nullcontext():
-            state = super().state_dict(*args, **kwargs)  # type: ignore[misc]
-        if self._is_a_worker_s_copy and self.trainer.state.finished:  # so this one is for the parent
-            _save(self, state)
-        return state
+            return super().state_dict(*args, **kwargs)  # type: ignore[misc]
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         if "loraga" in state_dict:
@@ -79,7 +75,7 @@ class LoraGAMixin:
         if not trainer.ckpt_path:  # a resumed run's loader must wait for its state
             trainer.fit_loop.setup_data()
         in_a_pass = batches_in_a_pass(open_subject(self, None, None), batch_size_of(trainer.train_dataloader))
-        batches = trainer.accumulate_grad_batches * in_a_pass
+        batches = min(trainer.accumulate_grad_batches, trainer.num_training_batches or math.inf) * in_a_pass
         lr = self.loraga_options.get("lr")
         optimizer, schedule = create_optimizer(self, steps, lr=lr, batches_per_step=batches)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -98,7 +94,8 @@ def _preceded_by(ours: Callable[..., None], hook: Callable[..., Any]) -> Callabl
 
 def _initialise(module: Any) -> None:
     trainer = module.trainer
-    module._is_a_worker_s_copy = has_a_waiting_parent(trainer)
+    if has_a_waiting_parent(trainer):  # on the worker's copy, around any filter of the module's own
+        vars(module)["state_dict"] = partial(_state_in_a_worker, module)
     if install.is_initialised(open_subject(module, None, None)):
         return
     if not module.automatic_optimization or "dataloader_iter" in _step_arguments(module):
@@ -116,6 +113,13 @@ def _initialise(module: Any) -> None:
     for loader in loaders.flattened:
         if getattr(loader, "persistent_workers", False):
             iter(loader)  # all its readers share one iterator, and this rewinds it
+
+
+def _state_in_a_worker(module: Any, *args: Any, **kwargs: Any) -> Any:
+    state = type(module).state_dict(module, *args, **kwargs)
+    if module.trainer.state.finished:  # so this one is for the parent
+        _save(module, state)
+    return state
 
 
 def _batches(module: Any, loaders: Any) -> Iterator[Any]:

@@ -20,6 +20,7 @@ from loraga.optim.adam import HIDDEN_FACTORS, WhitenedAdam
 from loraga.optim.batch import batches_in_a_pass
 from loraga.optim.create import coordinates
 from loraga.optim.groups import Groups, trained_parameters
+from loraga.statistics.batches import length_of
 
 # The paper trains T5-base at twice the rule's rate. There is more room below, for wider models.
 MOST_ABOVE, MOST_BELOW = 5, 10
@@ -196,7 +197,8 @@ def _chosen_rate(trainer: Any, subject: Subject) -> float:
 
 
 def _batches_per_step(trainer: Any, subject: Subject) -> float:
-    passes = trainer.args.gradient_accumulation_steps * max(1, trainer.args.n_gpu)
+    in_an_epoch = length_of(trainer.callback_handler.train_dataloader) or math.inf  # a step ends with it
+    passes = min(trainer.args.gradient_accumulation_steps, in_an_epoch) * max(1, trainer.args.n_gpu)
     return passes * batches_in_a_pass(subject, device_batch_size(trainer))
 
 

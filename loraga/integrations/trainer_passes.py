@@ -2,7 +2,8 @@
 
 import copy
 import math
-from collections.abc import Iterator
+import random
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,7 @@ from transformers import Trainer
 
 from loraga.errors import LoraGAError
 from loraga.integrations.trainer_optimizer import device_batch_size
-from loraga.statistics.batches import supervised_tokens
+from loraga.statistics.batches import first_batches, supervised_tokens
 
 # What `compute_loss` accumulates for the logs, in TRL and in sentence-transformers.
 _TRAINER_TALLIES = ("_logs", "_metrics", "_total_train_tokens", "accum_loss_components")
@@ -29,10 +30,29 @@ def check_batches_are_whole(trainer: Any) -> None:
         )
 
 
-def loader(trainer: Any) -> Any:
-    """The init's passes run on one device."""
-    trainer._train_batch_size = device_batch_size(trainer)
-    return trainer.get_train_dataloader()
+@contextmanager
+def batches(trainer: Any, count: int) -> Iterator[Iterable[Any]]:
+    """A fair sample of what it will train on. It changes the trainer: use it inside `outside_training`."""
+    trainer._train_batch_size = device_batch_size(trainer)  # the init's passes run on one device
+    args = trainer.args = copy.copy(trainer.args)
+    # Grouped by length, the first batches hold the longest rows. The second name is transformers 4's.
+    if getattr(args, "train_sampling_strategy", None) == "group_by_length":
+        args.train_sampling_strategy = "random"
+    if getattr(args, "group_by_length", False):
+        args.group_by_length = False
+    loader = trainer.get_train_dataloader()
+    if not hasattr(trainer, "_maybe_generate"):
+        yield loader
+        return
+    with first_batches(loader, count) as collated:
+        yield _with_completions(trainer, collated)
+
+
+def _with_completions(trainer: Any, collated: Iterable[Any]) -> Iterator[Any]:
+    """TRL's GKD swaps in a model's own completions as it collects a step's batches."""
+    for number, batch in enumerate(collated):
+        random.seed(number)  # it tosses a coin, and the ranks of a sharded model must generate together
+        yield trainer._maybe_generate(batch)
 
 
 def in_whole_generations(trainer: Any, iters: int) -> int:

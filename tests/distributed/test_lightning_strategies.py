@@ -24,6 +24,11 @@ RECIPES = [{"recipe": "whitened"}, {"recipe": "lora-ga"}, {"recipe": "lora-ga", 
 class Leaving(Module):
     """The worker's outputs, for its parent to be compared with."""
 
+    def state_dict(self, *args, **kwargs):
+        """A common way to keep checkpoints small."""
+        state = super().state_dict(*args, **kwargs)
+        return {key: tensor.cpu() for key, tensor in state.items() if "lora_" in key}
+
     def on_train_end(self):
         if self.global_rank == 0:
             torch.save(tiny.logits(self.model), self.folder / "outputs.pt")

@@ -103,6 +103,25 @@ def test_persistent_workers_lose_no_batch_to_the_init(batches):
     oracle.assert_same_tensors(model, by_a_plain_loop(batches))
 
 
+def test_a_frozen_teacher_stays_in_eval_mode_and_its_norms_do_not_count_as_training(batches):
+    class Taught(Module):
+        def training_step(self, batch, number):
+            with torch.no_grad():
+                weight = teacher(batch["input_ids"].float()).exp().mean()
+            return weight * super().training_step(batch, number)
+
+    teacher = torch.nn.Sequential(torch.nn.BatchNorm1d(16), torch.nn.Dropout(), torch.nn.Tanh())
+    inside, outside = Taught(), Taught()
+    inside.teacher = teacher.requires_grad_(False).eval()
+    oracle.assert_same_tensors(*(fitted(module, loader(batches)) for module in (inside, outside)))
+
+
+def test_accumulation_beyond_an_epoch_adds_nothing(batches):
+    fitted(module := Module(), loader(batches), accumulate_grad_batches=16)
+    expected = loraga.create_optimizer(module, 2, batches_per_step=4)[0].defaults["lr"]
+    assert module.trainer.optimizers[0].defaults["lr"] == expected
+
+
 def test_manual_optimisation_is_refused_unless_the_model_is_initialised(batches):
     class Manual(Module):
         automatic_optimization = False

@@ -243,3 +243,18 @@ def test_an_online_init_reads_whole_generations_under_accumulation(cls, config, 
     found, expected = factors(2, iters=7), factors(8, iters=2)
     for name in expected:
         oracle.assert_close(found[name], expected[name], 1e-2)
+
+
+def test_gkd_s_init_learns_from_the_student_s_own_completions(model_folder, tmp_path):
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    turns = [[{"role": "user", "content": text}, {"role": "assistant", "content": "7"}] for text in PROMPTS]
+    trainer = GKDTrainer(
+        teacher_model=tiny.llama(seed=1, vocab_size=260),
+        args=GKDConfig(tmp_path, **TRL, lmbda=1, max_new_tokens=24),
+        train_dataset=Dataset.from_dict({"messages": turns}),
+        processing_class=tiny.tokenizer(),
+        **trl_arguments("callback", model_folder),
+    )
+    trainer.train()
+    assert 24 < trainer.model.peft_config["default"].record.terrain.labels <= 48  # the data's replies have 4

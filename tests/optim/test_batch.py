@@ -9,9 +9,18 @@ from operator import itemgetter
 import pytest
 import torch
 import torch.distributed as dist
+from peft import get_peft_model
 from torch.nn.functional import pad
 from torch.utils.data import DataLoader
-from transformers import AlbertConfig, AlbertForMaskedLM, Trainer, TrainingArguments
+from transformers import (
+    AlbertConfig,
+    AlbertForMaskedLM,
+    CLIPConfig,
+    CLIPModel,
+    DataCollatorForSeq2Seq,
+    Trainer,
+    TrainingArguments,
+)
 
 import loraga
 from tests import oracle, tiny
@@ -123,6 +132,32 @@ def test_texts_count_by_the_masks_that_the_model_is_given_and_a_head_s_examples_
     assert tokens_and_labels(model) == (2 * (4 + 16), 4)
 
 
+def test_the_same_rows_run_twice_count_once():
+    def loss(model, batch):
+        return model(**batch).loss + model(**batch).loss
+
+    model = tiny.initialised(data=padded(with_masks()), loss_fn=loss, **WHITENED)
+    assert tokens_and_labels(model) == (32, 30)
+
+
+def test_the_labels_of_two_loaders_add_up():
+    def loss(model, batch):
+        return sum(model(**part).loss for part in batch.values())
+
+    few = [b | {"labels": pad(b["labels"][:, -2:], (14, 0), value=-100)} for b in tiny.batches(seed=1)]
+    data = [{"chat": chat, "answers": answers} for chat, answers in zip(tiny.batches(), few, strict=True)]
+    assert tokens_and_labels(tiny.initialised(data=data, loss_fn=loss, **WHITENED)) == (64, 30 + 4)
+
+
+def test_a_caption_s_padding_takes_nothing_from_the_pictures():
+    vision = {name: size for name, size in tiny.SIZES.items() if name != "vocab_size"}
+    config = CLIPConfig(text_config=tiny.SIZES, vision_config=vision | {"image_size": 16, "patch_size": 2})
+    pictures = {"pixel_values": torch.randn(2, 3, 16, 16), "return_loss": True}
+    data = [{name: pad(b[name], (0, 48)) for name in b.keys() - {"labels"}} | pictures for b in with_masks()]
+    model = tiny.initialised(tiny.built(CLIPModel, config), data, **WHITENED)
+    assert tokens_and_labels(model)[0] == 2 * (8 * 8 + 1)
+
+
 def test_blocks_that_share_their_weights_count_their_tokens_once():
     base = tiny.built(AlbertForMaskedLM, AlbertConfig(**tiny.SIZES | {"num_hidden_layers": 6}))
     config = tiny.lora(target_modules=["query", "value"])
@@ -163,6 +198,27 @@ def test_a_trainer_with_another_batch_than_the_init_s_loader(loader, batches, tm
     trainer = Trainer(model, arguments, train_dataset=ROWS, callbacks=[loraga.LoraGACallback()])
     trainer.train()
     assert trainer.optimizer.param_groups[0]["initial_lr"] == expected
+
+
+def rate_in_a_trainer(rows, folder, **changes):
+    arguments = TrainingArguments(folder, **QUIET, max_steps=2, per_device_train_batch_size=2, **changes)
+    model, callback = get_peft_model(tiny.llama(), tiny.lora()), loraga.LoraGACallback(4, recipe="whitened")
+    collator = DataCollatorForSeq2Seq(tiny.tokenizer())
+    (trainer := Trainer(model, arguments, collator, rows, callbacks=[callback])).train()
+    assert trainer.args is arguments
+    return trainer.optimizer.param_groups[0]["initial_lr"]
+
+
+def test_accumulation_beyond_an_epoch_adds_nothing(tmp_path):
+    rates = [rate_in_a_trainer(ROWS, tmp_path, gradient_accumulation_steps=count) for count in (2, 4, 16)]
+    assert rates[0] < rates[1] == rates[2]
+
+
+def test_rows_that_are_grouped_by_length_are_sampled_fairly(tmp_path):
+    rows = [dict.fromkeys(["input_ids", "labels"], list(range(3, 6 + size))) for size in range(64)]
+    has_strategies = hasattr(TrainingArguments, "train_sampling_strategy")
+    grouped = {"train_sampling_strategy": "group_by_length"} if has_strategies else {"group_by_length": True}
+    assert rate_in_a_trainer(rows, tmp_path, **grouped) == rate_in_a_trainer(rows, tmp_path)
 
 
 def initialised_together(folder):
