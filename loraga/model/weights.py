@@ -98,9 +98,8 @@ def input_dtype(target: Target) -> torch.dtype:
 def _probe_columns(target: Target, columns: Tensor) -> Tensor:
     """Columns of a quantised weight, read by running the layer: that needs no knowledge of its format."""
     module = target.base
-    inputs = torch.zeros(
-        len(columns) + 1, target.d_in, dtype=torch.float32
-    )  # the row left zero gives the bias
+    # The row that stays zero gives the bias.
+    inputs = torch.zeros(len(columns) + 1, target.d_in, dtype=torch.float32)
     inputs[torch.arange(len(columns)), columns] = 1
     attributes = dict(vars(module))
     try:

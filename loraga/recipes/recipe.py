@@ -163,7 +163,5 @@ def _filled(basis: Tensor, width: int, generator: Generator) -> Tensor:
     known = basis.shape[1]
     if known == width:
         return basis
-    noise = torch.randn(len(basis), width - known, generator=generator, dtype=torch.float32, device="cpu").to(
-        basis
-    )
+    noise = host_zeros(len(basis), width - known).normal_(generator=generator).to(basis)
     return torch.cat([basis, orthonormal(torch.cat([basis, noise], 1))[:, known:]], 1)

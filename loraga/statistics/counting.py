@@ -38,9 +38,8 @@ class Counts:
         # A loss may call any of these, and a call of `forward` itself passes a hook by. The innermost first.
         self._models = {
             module: set(module.modules())
-            for module in reversed(list(subject.runner.modules()))
-            if module in (subject.runner, subject.base_model)
-            or isinstance(module, PeftModel | PreTrainedModel)
+            for module in reversed(list(self._model.modules()))
+            if module in (self._model, self._base) or isinstance(module, PeftModel | PreTrainedModel)
         }
         self._masks: dict[nn.Module, list[Any]] = defaultdict(list)  # one for each call, or None
         self._rows: dict[Target, list[int]] = defaultdict(list)
