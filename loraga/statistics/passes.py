@@ -34,6 +34,8 @@ from loraga.statistics.taps import Taps
 
 # In fp16 the loss is scaled to this much below the first overflow, to leave room for later batches.
 FP16_HEADROOM = 32
+# An easy batch has faint gradients. So the scale is found again for a loss that is this many times larger.
+FP16_GROWTH = 4
 _END = object()
 
 
@@ -65,7 +67,7 @@ class Passes:
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
         self._counts = Counts(subject)
-        self._calibrated = False
+        self._scale_suits = -1.0  # weighted losses up to this size
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
 
@@ -95,8 +97,8 @@ class Passes:
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
         self._check_same_data(value)
-        if self._taps.saw_fp16 and not self._calibrated:
-            self._calibrate(loss, value, batch)
+        if self._taps.saw_fp16 and (size := self._largest_size(value)) > self._scale_suits:
+            self._calibrate(loss, size, batch)
             loss = self._forward(batch)
         unlabelled = has_no_supervised_token(batch)
         if counts and math.isfinite(value) and not (unlabelled and value == 0):
@@ -148,11 +150,13 @@ class Passes:
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())
 
-    def _calibrate(self, loss: Tensor, value: float, batch: Any) -> None:
+    def _largest_size(self, loss: float) -> float:
+        """Over the ranks that must calibrate together. A batch with no label has a loss of NaN."""
+        return max(self._in_step.share(abs(loss * self._weight) if math.isfinite(loss) else 0))
+
+    def _calibrate(self, loss: Tensor, size: float, batch: Any) -> None:
         """Find a loss scale at which fp16 gradients neither vanish nor overflow."""
-        # So that the result does not depend on the loss's own scale.
-        exponent = math.frexp(value * self._weight)[1]
-        self._loss_scale = 2.0 ** (16 - max(self._in_step.share(exponent)))
+        self._loss_scale = 2.0 ** (16 - math.frexp(size)[1])  # so the loss's own scale makes no difference
         for _ in range(8):
             peaks = self._in_step.share(self._look(loss))
             if max(peaks) < math.inf:
@@ -160,7 +164,7 @@ class Passes:
             self._loss_scale /= 16
             loss = self._forward(batch)
         self._loss_scale /= FP16_HEADROOM
-        self._calibrated = all(0 < peak < math.inf for peak in peaks)
+        self._scale_suits = FP16_GROWTH * size if all(0 < peak < math.inf for peak in peaks) else -1
 
     def _check_same_data(self, loss: float) -> None:
         losses = self._in_step.share(loss)

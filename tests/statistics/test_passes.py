@@ -30,6 +30,15 @@ def test_the_loss_s_scale_does_not_matter(factor, dtype):
     oracle.assert_same_subspaces(scaled, tiny.initialised(), 0.99)
 
 
+def test_in_fp16_a_hard_batch_may_follow_an_easy_one(batches):
+    def loss(model, batch):
+        return model(batch["input_ids"], labels=batch["labels"]).loss * batch["size"]
+
+    data = [batch | {"size": size} for batch, size in zip(batches, (1e-5, 1, 1e-5, 3), strict=True)]
+    model = tiny.initialised(tiny.llama().half(), data, loss_fn=loss)
+    oracle.assert_same_subspaces(model, tiny.initialised(data=data, loss_fn=loss), 0.99)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision(dtype, autocast, batches):
