@@ -30,8 +30,8 @@ def chosen_rate(subject: Subject, steps: int, batches_per_step: float) -> float:
         raise LoraGAError("This run's statistics were not saved, so no rate can be chosen. Pass one as lr.")
     if not terrain.steepness:
         raise LoraGAError(
-            "No rate can be chosen: no linear layer or convolution got a gradient, or their weights are all "
-            "zero. Pass one as lr."
+            "No rate can be chosen: no linear layer or convolution got a gradient, or those that did are too "
+            "narrow for the rank, or their weights are all zero. Pass one as lr."
         )
     if not record.split:
         return WhitenedRates(subject, steps, batches_per_step).chosen

@@ -87,11 +87,13 @@ class Counts:
         if by_masks in fitting:  # before the calls' masks, which are on the device
             return by_masks.real
         if (in_the_calls := Padding.of_masks(self._masks[seen.model])).size:
-            return seen.rows * in_the_calls.real / in_the_calls.size
+            # Rows beyond the mask's are the model's own, such as Longformer's further padding.
+            return in_the_calls.real * min(1, seen.rows / in_the_calls.size)
         return by_labels.real if fitting else seen.rows
 
     def _note_call(self, model: nn.Module, args: Any, kwargs: Mapping[str, Any]) -> None:
         if torch.is_grad_enabled():
             # sentence-transformers passes one mapping.
             given = {**args[0], **kwargs} if args and isinstance(args[0], Mapping) else kwargs
-            self._masks[model].append(given.get("attention_mask"))
+            is_a_caption_s = given.get("pixel_values") is not None
+            self._masks[model].append(None if is_a_caption_s else given.get("attention_mask"))

@@ -18,6 +18,8 @@ from transformers import (
     CLIPConfig,
     CLIPModel,
     DataCollatorForSeq2Seq,
+    DebertaV2ForMaskedLM,
+    LongformerForMaskedLM,
     Trainer,
     TrainingArguments,
 )
@@ -156,6 +158,19 @@ def test_a_caption_s_padding_takes_nothing_from_the_pictures():
     data = [{name: pad(b[name], (0, 48)) for name in b.keys() - {"labels"}} | pictures for b in with_masks()]
     model = tiny.initialised(tiny.built(CLIPModel, config), data, **WHITENED)
     assert tokens_and_labels(model)[0] == 2 * (8 * 8 + 1)
+
+
+@pytest.mark.parametrize(
+    ("cls", "options"),
+    [
+        (DebertaV2ForMaskedLM, {"relative_attention": True, "pos_att_type": ["c2p"], "share_att_key": True}),
+        (LongformerForMaskedLM, {"attention_window": 256}),
+    ],
+    ids=["relative positions", "padding to a window"],
+)
+def test_rows_that_the_model_adds_are_no_tokens(cls, options):
+    base = tiny.built(cls, cls.config_class(**tiny.SIZES | options))
+    assert tokens_and_labels(tiny.initialised(base, padded(with_masks()), **WHITENED)) == (32, 32)
 
 
 def test_blocks_that_share_their_weights_count_their_tokens_once():
