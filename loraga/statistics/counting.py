@@ -61,16 +61,16 @@ class Counts:
         if isinstance(target, HeadLayer):
             self._examples[target].append(target.labels_in(dy))
 
-    def tokens_and_labels(self, batch: Any) -> tuple[float, float]:
+    def tokens_and_labels(self, batch: Any, supervised: int | None) -> tuple[float, float]:
         """The tokens are those of the layer that has most. Where no labels show, each token is one."""
         parts = parts_of(batch)
-        named = sum(supervised_tokens(self._model, part) or 0 for part in parts)
         by_masks = Padding.of_masks(part.get("attention_mask") for part in parts)
         by_labels = Padding.of_labels(self._base, (part.get("labels") for part in parts))
         layers = {self._seen(target, counts) for target, counts in self._rows.items()}
         tokens = max((self._unpadded(seen, by_masks, by_labels) for seen in layers), default=0)
         examples = max((self._seen(*head).rows for head in self._examples.items()), default=0)
-        return tokens, supervised_tokens(self._model, batch) or examples or named or tokens
+        in_the_parts = (supervised_tokens(self._model, part) or 0 for part in parts)
+        return tokens, supervised or examples or sum(in_the_parts) or tokens
 
     def _seen(self, target: Target, counts: list[int]) -> _Seen:
         around = (model for model, members in self._models.items() if target.layer in members)

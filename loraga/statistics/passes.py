@@ -92,7 +92,8 @@ class Passes:
                 batch_done()
 
     def _step(self, batch: Any, counts: bool) -> None:
-        weight = (isinstance(self._loss_fn, TokenMean) and supervised_tokens(self._model, batch)) or 1
+        supervised = supervised_tokens(self._model, batch)
+        weight = (isinstance(self._loss_fn, TokenMean) and supervised) or 1
         self._weight = weight / (self.unit or weight)
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
@@ -110,7 +111,7 @@ class Passes:
             self.tally.weight += weight
             self.tally.loss += weight * value
             self.tally.negative += value < 0
-            rows, labels = self._counts.tokens_and_labels(batch)
+            rows, labels = self._counts.tokens_and_labels(batch, supervised)
             self.tally.rows += rows
             self.tally.labels += labels
             return

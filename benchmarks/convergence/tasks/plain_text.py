@@ -24,10 +24,8 @@ class PackedGsm8k(PlainText, Gsm8k):
     """The texts are joined and cut into rows of `longest` tokens, as by TRL's wrapped packing."""
 
     def _encoded(self, pairs: Pairs) -> list[Tokens]:
-        ids, size = (
-            [token for row in super()._encoded(pairs) for token in row["input_ids"]],
-            self.setting.longest,
-        )
+        ids = [token for row in super()._encoded(pairs) for token in row["input_ids"]]
+        size = self.setting.longest
         rows = [ids[end - size : end] for end in range(size, len(ids) + 1, size)]
         return [{"input_ids": row, "labels": row} for row in rows]
 
