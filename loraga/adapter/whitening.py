@@ -13,8 +13,8 @@ class Whitening(dict[str, Tensor]):
     """By their keys in the checkpoint. Empty for a recipe that has none."""
 
     def put(self, target: Target, side: Side, whitener: Whitener) -> None:
-        # A unit vector loses nothing that matters in fp16. Rounding here, once, keeps a resumed run exact.
-        self[f"{target.name}.{side}.basis"] = whitener.basis.half().contiguous()
+        # Rounding before any step keeps a resumed run exact.
+        self[f"{target.name}.{side}.basis"] = whitener.rounded().basis.contiguous()
         self[f"{target.name}.{side}.shrink"] = whitener.shrink
 
     def of(self, target: Target, side: Side) -> Whitener | None:

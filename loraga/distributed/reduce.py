@@ -27,7 +27,7 @@ def reduce_to(owner: int, sketch: Sketch, team: Team) -> None:
 
 
 def broadcast_all(tensors: list[Tensor], owner: int, team: Team) -> list[Tensor]:
-    """`owner`'s fp32 tensors, bit for bit, in host memory. The other ranks' give only the shapes."""
+    """`owner`'s tensors, exactly, in fp32 on the host. The other ranks' give only the shapes."""
     flat = team.broadcast(torch.cat([tensor.flatten() for tensor in tensors]), owner)
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

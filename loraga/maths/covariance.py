@@ -45,7 +45,7 @@ def kept_eigenpairs(length: int) -> int:
 class Covariance(Sketch):
     """Holds the sum M as `vᵀ · core · v`, and replaces it after each term by its Nyström approximation.
 
-    Unsettled, the state holds `v·M` and `v·M·vᵀ`, for the M that includes the new term.
+    A new term N is pending as `v·N`, `v·N·vᵀ` and its trace.
     """
 
     degree = 2
@@ -65,26 +65,27 @@ class Covariance(Sketch):
             self.state = self.zero_state(*term.shape, term.like.device)
             # The core is still zero, so this first `v` need not be exactly orthonormal.
             random = random_basis(*self.state[0].shape, self.seed, term.like.device)
-            start = _products(samples, random)[0]
+            start = _products(samples, random)[0].float()
             # These are squares already, and would overflow when the sweeps square them again.
             start /= start.abs().amax().clamp(min=torch.finfo(start.dtype).tiny)
             self.state[0].copy_(separated(start, SWEEPS_FOR_A_BASIS))
-        if self.unsettled:  # the layer has been called twice in one pass
+        if self.pending:  # the layer has been called twice in one pass
             settle([self])
-        v, core, trace = (tensor.to(term.like.device) for tensor in self.state)
-        times_v, seen = _products(samples, v)
+        times_v, seen = _products(samples, self.state[0].to(term.like.device))
         # Where rows repeat, as they do behind a pooling, an fp32 sum's errors all go one way, and the core
         # would not stay positive. Apple's GPUs have no fp64.
         seen = seen.float() if seen.is_mps else seen.double()
-        self.store([times_v.addmm_(core, v), core + seen.T @ seen, trace + samples.trace], term)
+        self.hold(term, times_v, seen.T @ seen, samples.trace)
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
-        times_v, core, trace = stacks
+        v, core, trace, times_v, new_core, new_trace = stacks
+        times_v.baddbmm_(core, v)
         # Where the samples span few directions, the inverse would magnify any asymmetry from term to term.
-        core = (core + core.mT) / 2
+        core = (core + core.mT) / 2 + new_core
         core.diagonal(dim1=-2, dim2=-1).add_(UNDERFLOW)
         v, in_basis = basis_of(times_v, random_basis(*times_v.shape[-2:], self.seed, times_v.device))
-        return [v, in_basis @ shifted_inverse(core, max(self.unsettled, CORE_ROUNDING)) @ in_basis.mT, trace]
+        inverse = shifted_inverse(core, max(self.rounding, CORE_ROUNDING))
+        return [v, in_basis @ inverse @ in_basis.mT, trace + new_trace]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         """Under tensor parallelism no rank sees how its features vary with another's. That part is zero."""
@@ -131,4 +132,4 @@ def _products(samples: Samples, v: Tensor) -> tuple[Tensor, Tensor]:
     if weights is not None:
         seen = seen * weights
         back = (seen * weights).to(rows.dtype)
-    return mixed(back, rows).float(), seen
+    return mixed(back, rows), seen

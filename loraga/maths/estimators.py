@@ -21,6 +21,8 @@ from loraga.maths.terms import Lookups, Term
 
 # Between two products the rows need only be far enough apart to survive the next one's rounding.
 SWEEPS_ON_THE_WAY = 4
+# Without the sweeps a steep spectrum leaves the rows nearly parallel, and their differences mostly rounding.
+UNSWEPT_ROUNDING = 16
 
 
 class Exact(Sketch):
@@ -68,7 +70,8 @@ class _Total(NamedTuple):
 class Streaming(Sketch):
     """Holds the sum S as `leftᵀ · v`, with `v`'s rows orthonormal, and follows it by subspace iteration.
 
-    Unsettled, the same two tensors hold `y = v·Sᵀ` and `z = y·S`, for the S that includes the new term.
+    With a new term G the sum is `yᵀ · v` within `v`'s span, for `y = left + v·Gᵀ`, which replaces `left`.
+    The pending `y·G` shows what lies outside it.
     """
 
     # While a new term is still a large share of the sum, one subspace iteration cannot follow it.
@@ -86,22 +89,30 @@ class Streaming(Sketch):
         if not self.state:
             self.state = self.zero_state(*term.shape, term.like.device)
             self.state[1].copy_(self._random(self.state[1]))
-        if self.unsettled:  # the layer has been called twice in one pass
+        if self.pending:  # the layer has been called twice in one pass
             settle([self])
         left, v = (tensor.to(term.like.device) for tensor in self.state)
-        total = _Total(left, v, term)
-        y = term.times(v).float().add_(left)  # `total.times(v)`, since `v` is orthonormal
         # A token that is new to `v` has a zero column there, so only a second iteration sees it.
         if self.terms < self.terms_iterated_twice or isinstance(term, Lookups):
-            z = total.transposed_times(separated(y, SWEEPS_ON_THE_WAY))
+            total = _Total(left, v, term)
+            z = total.transposed_times(separated(term.times(v).float().add_(left), SWEEPS_ON_THE_WAY))
             y = separated(total.times(separated(z, SWEEPS_ON_THE_WAY)), SWEEPS_FOR_A_BASIS)
-        self.store([y, total.transposed_times(y)], term)
+            self.hold(term, total.transposed_times(y))
+            self.state[1].zero_()  # so that all of the sum is outside it
+        else:
+            y = left.add_(term.times(v))
+            self.hold(term, term.transposed_times(y))
+            self.rounding *= UNSWEPT_ROUNDING
+        self.state[0].copy_(y)
         self.terms += 1
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
-        y, z = stacks
-        v, in_basis = basis_of(z, self._random(z))
-        return [in_basis @ shifted_inverse(y @ y.mT, self.unsettled) @ y, v]
+        y, v, z = stacks
+        gram = y @ y.mT
+        new_v, in_basis = basis_of(z.baddbmm_(gram - z @ v.mT, v), self._random(z))  # of `y·S`
+        # Only what is outside `v` meets the shift, so that it cannot wear away the earlier terms.
+        turn = new_v @ v.mT
+        return [(turn + (in_basis - turn @ gram) @ shifted_inverse(gram, self.rounding)) @ y, new_v]
 
     def as_block_of(self, d_out: int, d_in: int, block: Block, factor: float) -> list[Tensor]:
         settle([self])

@@ -1,7 +1,7 @@
 """What the running sums share: a small state, thin products for each term, and algebra done in stacks.
 
-`add` runs inside a hook, so it only multiplies, and leaves the state unsettled. `settle` then does the
-factorisations for all sums of one shape at once.
+`add` runs inside a hook, so it only multiplies, and leaves its products pending. `settle` then does the rest
+for all sums of one shape at once.
 """
 
 from abc import ABC, abstractmethod
@@ -29,7 +29,8 @@ class Sketch(ABC):
         self.rank, self.seed, self.offload = rank, seed, offload
         self.state: list[Tensor] = []
         self.terms = 0
-        self.unsettled: float = 0  # while it is, the relative rounding error of the last products
+        self.pending: list[Tensor] = []  # the last term's products, in the dtypes that they came in
+        self.rounding: float = 0  # their relative error
 
     @classmethod
     @abstractmethod
@@ -52,12 +53,12 @@ class Sketch(ABC):
         """What a recipe gets of each sum in a stack of settled states."""
 
     def settled(self, *stacks: Tensor) -> list[Tensor]:
-        """From a stack of fp64 states like this one's, as `add` left them."""
+        """The new states, from fp64 stacks of states like this one's and then of their pending products."""
         return list(stacks)
 
     @property
     def stack_key(self) -> Any:
-        return type(self), self.unsettled, *((tensor.shape, tensor.device) for tensor in self.state)
+        return type(self), self.rounding, *((tensor.shape, tensor.device) for tensor in self.state)
 
     def zero_state(self, d_out: int, d_in: int, device: torch.device | None = None) -> list[Tensor]:
         if self.offload or device is None:
@@ -65,10 +66,9 @@ class Sketch(ABC):
         shapes = self.state_shapes(d_out, d_in, self.rank)
         return [torch.zeros(shape, dtype=torch.float32, device=device) for shape in shapes]
 
-    def store(self, state: list[Tensor], term: Term) -> None:
-        for ours, new in zip(self.state, state, strict=True):
-            ours.copy_(new)
-        self.unsettled = max(product_epsilon(term.like), torch.finfo(torch.float32).eps) / 2
+    def hold(self, term: Term, *products: Tensor) -> None:
+        self.pending = [product.to(self.state[0].device) for product in products]
+        self.rounding = max(product_epsilon(term.like), torch.finfo(torch.float32).eps) / 2
 
 
 def product_epsilon(like: Tensor) -> float:
@@ -85,13 +85,13 @@ def stacks_of(sketches: Iterable[Sketch]) -> list[list[Sketch]]:
 
 
 def settle(sketches: Iterable[Sketch]) -> None:
-    for group in stacks_of(sketch for sketch in sketches if sketch.unsettled):
-        parts = [list(part) for part in zip(*(sketch.state for sketch in group), strict=True)]
+    for group in stacks_of(sketch for sketch in sketches if sketch.pending):
+        parts = zip(*(sketch.state + sketch.pending for sketch in group), strict=True)
         results = group[0].settled(*(in_double(torch.stack(part)) for part in parts))
-        for part, stack in zip(parts, results, strict=True):
+        for part, stack in zip(zip(*(sketch.state for sketch in group), strict=True), results, strict=True):
             torch._foreach_copy_(part, stack.to(part[0]).unbind())
         for sketch in group:
-            sketch.unsettled = 0
+            sketch.pending, sketch.rounding = [], 0
 
 
 def summaries(sketches: list[Sketch], device: torch.device) -> Iterator[tuple[Sketch, Any]]:

@@ -44,6 +44,10 @@ class Whitener(NamedTuple):
         basis = self.basis.to(rows)
         return rows + (rows @ basis * self.shrink.to(rows)[..., None, :]) @ basis.mT
 
+    def rounded(self) -> "Whitener":
+        """As it is kept. A unit vector loses nothing that matters in fp16."""
+        return Whitener(self.basis.half(), self.shrink)
+
     def power(self, exponent: float) -> "Whitener":
         return Whitener(self.basis, (1 + self.shrink) ** exponent - 1)
 

@@ -61,7 +61,7 @@ class Statistics(NamedTuple):
 
 @dataclass(frozen=True)
 class Factors:
-    """One matrix's start, in fp32."""
+    """One matrix's start, in fp32 but for the whiteners' bases."""
 
     a: Tensor  # [r, d_in]
     b: Tensor  # [d_out, r]

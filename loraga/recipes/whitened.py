@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from loraga.maths.covariance import Eigenpairs
+from loraga.maths.halves import Side
 from loraga.maths.lowrank import (
     Spectrum,
     orthonormal,
@@ -77,7 +78,8 @@ class Whitened(Recipe):
             of_b = for_b(scaling[:, None, None] * (a @ v * s[:, None]) @ u.mT)
             descent = thin_svd(of_b.mT).s.sum(1) * math.sqrt(like.d_out)
         values = leading_values(statistics.gradient, 2 * like.rank)
-        return Factors(a, b, values, sensitivity, {"A": for_a, "B": for_b}, descent).each_on_the_host()
+        whiteners: dict[Side, Whitener] = {"A": for_a.rounded(), "B": for_b.rounded()}
+        return Factors(a, b, values, sensitivity, whiteners, descent).each_on_the_host()
 
     def balanced(self, matrices: list[Matrix], factors: list[Factors]) -> list[Factors]:
         """The layers that the loss feels most limit the rate for all, so each A is scaled half of the way to

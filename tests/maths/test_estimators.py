@@ -212,7 +212,7 @@ def test_adding_a_term_neither_factorises_nor_waits(cls):
     for term in [*decaying_terms(0, 50, 40, count=10, rows=4), lookups]:
         counts = counted(partial(estimator.add, term))
         assert counts["factorisations"] == counts["waits"] == 0
-        assert not estimator.unsettled or counted(partial(settle, [estimator]))["factorisations"] > 0
+        assert not estimator.pending or counted(partial(settle, [estimator]))["factorisations"] > 0
 
 
 @pytest.mark.parametrize(("cls", "early"), [(Streaming, 8), (RoughStreaming, 1), (LongStreaming, 0)])
