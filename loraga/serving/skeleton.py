@@ -78,6 +78,9 @@ class Skeleton:
             by_tensor[id(tensor)].append(key)
         return [keys for keys in by_tensor.values() if len(keys) > 1]
 
+    def is_input_embedding(self, key: str) -> bool:
+        return self.model.get_submodule(key.removesuffix(".weight")) is self.model.get_input_embeddings()
+
     def stores_transposed(self, path: str) -> bool:
         module = self.model.get_submodule(path)
         return isinstance(module, Conv1D) or getattr(module, "is_transposed", False)

@@ -32,6 +32,8 @@ class Structure(Protocol):
 
     def tied_groups(self) -> list[list[str]]: ...
 
+    def is_input_embedding(self, key: str) -> bool: ...
+
     def stores_transposed(self, path: str) -> bool: ...
 
     def wrapped_parameter(self, path: str, target_parameters: list[str]) -> str | None: ...
@@ -105,6 +107,9 @@ class KnownDecoder:
     def tied_groups(self) -> list[list[str]]:
         tied = not self.classifies and self.config.get("tie_word_embeddings", True)
         return [[self._embedding, HEAD]] if tied else []
+
+    def is_input_embedding(self, key: str) -> bool:
+        return key == self._embedding
 
     def stores_transposed(self, path: str) -> bool:
         return self.files.stores_transposed(path, False)

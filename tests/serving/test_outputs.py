@@ -125,6 +125,33 @@ def test_trainable_tokens_are_merged(indices, tied, batches):
     )
 
 
+def bart():
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 96}
+    return tiny.built(hf.BartForConditionalGeneration, hf.BartConfig(**sizes))
+
+
+@pytest.mark.parametrize(
+    ("indices", "is_shared"),
+    [
+        ({"embed_tokens": [3, 4], "lm_head": [3, 4]}, True),
+        ({"embed_tokens": [3, 4, 5], "lm_head": [3, 6]}, False),
+        ({"embed_tokens": [3, 4], "lm_head": [4, 3]}, False),
+        ({"lm_head": [3, 4]}, False),
+    ],
+)
+@pytest.mark.parametrize("family", ["llama", "bart"])
+def test_a_tied_layer_s_own_tokens_stay_its_own(family, indices, is_shared, batches):
+    """BART's input embedding is `shared`, so rows for its `embed_tokens` are never the head's."""
+    base = bart() if family == "bart" else tiny.llama(tie_word_embeddings=True)
+    base.save_pretrained("tokens base")
+    config = tiny.lora(target_modules=["q_proj"], trainable_token_indices=indices)
+    model = tiny.train(tiny.initialised(base, config=config), batches).eval()
+    model.save_pretrained("tokens")
+    merged = type(base).from_pretrained(loraga.merge("tokens base", "tokens", "out"))
+    oracle.assert_close(tiny.logits(merged), tiny.logits(model))
+    assert merged.config.tie_word_embeddings == (is_shared and family == "llama")
+
+
 @pytest.mark.parametrize("saved_with_its_head", [False, True])
 def test_a_classifier_is_merged_from_its_files_alone_and_exported_in_silence(
     saved_with_its_head, batches, monkeypatch
