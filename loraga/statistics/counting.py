@@ -42,6 +42,7 @@ class Counts:
             if module in (self._model, self._base) or isinstance(module, PeftModel | PreTrainedModel)
         }
         self._masks: dict[nn.Module, list[Any]] = defaultdict(list)  # one for each call, or None
+        self._outer_mask: Any = None
         self._rows: dict[Target, list[int]] = defaultdict(list)
         self._examples: dict[Target, list[int]] = defaultdict(list)
 
@@ -55,6 +56,7 @@ class Counts:
     def clear(self) -> None:
         for seen in (self._masks, self._rows, self._examples):
             seen.clear()
+        self._outer_mask = None
 
     def note_gradient(self, target: Target, x: Tensor | None, dy: Tensor) -> None:
         self._rows[target].append(0 if x is None else dy.numel() // target.d_out)
@@ -78,8 +80,10 @@ class Counts:
         return _Seen(model, sum(nlargest(len(self._masks[model]) or 1, counts)), max(counts))
 
     def _unpadded(self, seen: _Seen, by_masks: Padding, by_labels: Padding) -> float:
-        # A batch's mask may be of something else, such as a picture's caption, so its size must fit. If it
-        # fits each call, the same rows were run again.
+        if getattr(seen.model, "main_input_name", None) == "pixel_values":
+            return seen.rows  # a caption may be padded to just as many
+        # A batch's mask may be of something else, so its size must fit. If it fits each call, the same rows
+        # were run again.
         sizes = {seen.rows, seen.rows_of_one_call} - {0}
         fitting = [padding for padding in (by_masks, by_labels) if padding.size in sizes]
         if is_encoder_decoder(self._base) and fitting:  # with two of one size, it may be either's layer
@@ -95,5 +99,10 @@ class Counts:
         if torch.is_grad_enabled():
             # sentence-transformers passes one mapping.
             given = {**args[0], **kwargs} if args and isinstance(args[0], Mapping) else kwargs
+            mask = given.get("attention_mask")
+            if isinstance(mask, Mapping):  # Gemma3 hands its decoder a ready one for each kind of layer
+                mask = self._outer_mask
+            elif given.get("input_ids") is not None:
+                self._outer_mask = mask
             is_a_caption_s = given.get("pixel_values") is not None
-            self._masks[model].append(None if is_a_caption_s else given.get("attention_mask"))
+            self._masks[model].append(None if is_a_caption_s else mask)

@@ -19,6 +19,8 @@ from transformers import (
     CLIPModel,
     DataCollatorForSeq2Seq,
     DebertaV2ForMaskedLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
     LongformerForMaskedLM,
     Trainer,
     TrainingArguments,
@@ -151,11 +153,24 @@ def test_the_labels_of_two_loaders_add_up():
     assert tokens_and_labels(tiny.initialised(data=data, loss_fn=loss, **WHITENED)) == (64, 30 + 4)
 
 
-def test_a_caption_s_padding_takes_nothing_from_the_pictures():
-    vision = {name: size for name, size in tiny.SIZES.items() if name != "vocab_size"}
-    config = CLIPConfig(text_config=tiny.SIZES, vision_config=vision | {"image_size": 16, "patch_size": 2})
+VISION = {name: size for name, size in tiny.SIZES.items() if name != "vocab_size"}
+VISION |= {"image_size": 16, "patch_size": 2}
+
+
+def test_gemma3_s_decoder_is_counted_by_the_mask_that_the_loss_gave():
+    text = tiny.DECODER | {"head_dim": 16}
+    base = tiny.built(Gemma3ForConditionalGeneration, Gemma3Config(text_config=text, vision_config=VISION))
+    data, config = padded(with_masks()), tiny.lora(target_modules=["down_proj"])
+    model = tiny.initialised(base, range(8), config, loss_fn=lambda m, i: m(**data[i]).loss, **WHITENED)
+    assert tokens_and_labels(model)[0] == 32
+
+
+@pytest.mark.parametrize("padding", [48, 49], ids=["to another length", "to as many as the patches"])
+def test_a_caption_s_padding_takes_nothing_from_the_pictures(padding):
+    config = CLIPConfig(text_config=tiny.SIZES, vision_config=VISION)
     pictures = {"pixel_values": torch.randn(2, 3, 16, 16), "return_loss": True}
-    data = [{name: pad(b[name], (0, 48)) for name in b.keys() - {"labels"}} | pictures for b in with_masks()]
+    captions = [{name: pad(b[name], (0, padding)) for name in b.keys() - {"labels"}} for b in with_masks()]
+    data = [caption | pictures for caption in captions]
     model = tiny.initialised(tiny.built(CLIPModel, config), data, **WHITENED)
     assert tokens_and_labels(model)[0] == 2 * (8 * 8 + 1)
 
