@@ -36,6 +36,8 @@ from loraga.statistics.taps import Taps
 FP16_HEADROOM = 32
 # An easy batch has faint gradients. So the scale is found again for a loss that is this many times larger.
 FP16_GROWTH = 4
+# The search goes down by this factor, so many times at most. A cross-entropy's takes one or two steps.
+FP16_STEP, MOST_FP16_STEPS, USUAL_FP16_STEPS = 16, 16, 2
 _END = object()
 
 
@@ -68,6 +70,7 @@ class Passes:
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
         self._counts = Counts(subject)
         self._scale_suits = -1.0  # weighted losses up to this size
+        self._loss_tells_the_scale = True  # not so if its terms cancel, as a policy gradient's do
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
 
@@ -157,15 +160,20 @@ class Passes:
 
     def _calibrate(self, loss: Tensor, size: float, batch: Any) -> None:
         """Find a loss scale at which fp16 gradients neither vanish nor overflow."""
-        self._loss_scale = 2.0 ** (16 - math.frexp(size)[1])  # so the loss's own scale makes no difference
-        for _ in range(8):
+        guess = 2.0 ** (16 - math.frexp(size)[1])  # so the loss's own scale makes no difference
+        above_the_last = self._loss_scale * FP16_HEADROOM * FP16_STEP
+        self._loss_scale = guess if self._loss_tells_the_scale else min(guess, above_the_last)
+        for _ in range(MOST_FP16_STEPS):
             peaks = self._in_step.share(self._look(loss))
             if max(peaks) < math.inf:
                 break
-            self._loss_scale /= 16
+            self._loss_scale /= FP16_STEP
             loss = self._forward(batch)
+        has_gradient = all(0 < peak < math.inf for peak in peaks)
+        if has_gradient and (size == 0 or self._loss_scale * FP16_STEP**USUAL_FP16_STEPS < guess):
+            self._loss_tells_the_scale = False
         self._loss_scale /= FP16_HEADROOM
-        self._scale_suits = FP16_GROWTH * size if all(0 < peak < math.inf for peak in peaks) else -1
+        self._scale_suits = FP16_GROWTH * size if has_gradient and self._loss_tells_the_scale else -1
 
     def _check_same_data(self, loss: float) -> None:
         losses = self._in_step.share(loss)

@@ -39,6 +39,17 @@ def test_in_fp16_a_hard_batch_may_follow_an_easy_one(batches):
     oracle.assert_same_subspaces(model, tiny.initialised(data=data, loss_fn=loss), 0.99)
 
 
+@pytest.mark.parametrize("value", [0, 1e-8, 1e-14])
+def test_in_fp16_a_loss_whose_terms_cancel_does_not_set_the_scale(value, batches):
+    def loss(model, batch):
+        usual = model(batch["input_ids"], labels=batch["labels"]).loss
+        return (usual - usual.detach()) * batch["size"] + value
+
+    data = [batch | {"size": size} for batch, size in zip(batches, (1, 1000, 1, 3000), strict=True)]
+    model = tiny.initialised(tiny.llama().half(), data, loss_fn=loss)
+    oracle.assert_same_subspaces(model, tiny.initialised(data=data, loss_fn=loss), 0.99)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_half_precision(dtype, autocast, batches):
