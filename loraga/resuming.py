@@ -26,7 +26,7 @@ from loraga.distributed.sharding import editing, full_shape, gathered, shard_wha
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.halves import SIDES, Layout
-from loraga.model import refusals
+from loraga.model import norms, refusals
 from loraga.model.hosts import is_from
 from loraga.model.snapshot import restored_on_error
 from loraga.model.subject import Subject, has_adapter, open_subject, strip_wrappers
@@ -85,7 +85,7 @@ def resume(
         if settings.offset == "weights":
             for target in subject.targets:
                 move_into_weights(target, undo)
-        preflight.warn_of_unsaved_parameters(subject)
+        preflight.warn_of_unsaved_parameters(subject, norms.that_train(subject.runner))
     return subject.given
 
 

@@ -19,8 +19,9 @@ from loraga.checkpoint.record import RECORD_FILE, Record, read_json
 from loraga.checkpoint.sizes import Sizes
 from loraga.checkpoint.tensorfile import read_entries
 from loraga.compat import peft_private
-from loraga.errors import LoraGAError, warn
+from loraga.errors import LoraGAError, listed, warn
 from loraga.model.heads import has_labels
+from loraga.model.norms import UnsavedStatistics
 from loraga.model.positions import PositionTables
 
 
@@ -36,6 +37,7 @@ class RecordedConfig(LoraConfig):
     base_generation: Any = None
     usual_settings: dict[str, Any] | None = None  # what its files say of both
     positions = PositionTables()
+    statistics = UnsavedStatistics()
     is_of_task_model = False
     base_class: dict[str, str] | None = None
     is_doubled = False  # it has a LoRA-GA run's rank, and sits on a plain adapter
@@ -72,6 +74,7 @@ class RecordedConfig(LoraConfig):
         addition.configs[addition.adapter] = plain
 
     def follow(self, base_model: nn.Module) -> None:
+        self.statistics = UnsavedStatistics.of(base_model)
         if isinstance(config := getattr(base_model, "config", None), PretrainedConfig):
             self.base_config, self.is_of_task_model = config, has_labels(base_model)
             self.base_generation = getattr(base_model, "generation_config", None)
@@ -85,6 +88,11 @@ class RecordedConfig(LoraConfig):
         kwargs.setdefault("auto_mapping_dict", None if self.task_type else self.base_class)
         super().save_pretrained(save_directory, **kwargs)
         self.save_own_files(Path(save_directory))
+        if changed := self.statistics.changed():
+            warn(
+                f"The running statistics of {listed(changed, 3)} have changed, and this save leaves them "
+                "out, so it will give other outputs on the original base. Save the model's buffers too."
+            )
 
     def save_own_files(self, folder: Path) -> None:
         write_extras(folder, self.whitening)

@@ -44,6 +44,7 @@ class Terrain:
     head_alignment: float = 0  # see `planning.head.HeadMeasures`
     batch_size: int = 0  # 0 if the loader did not say
     processes: int = 0  # all of them, in the init's group or not
+    training_norms: int | None = None  # with running statistics, below the head; None if not recorded
 
     def unit_rate(self, layers: int) -> float:
         """The rate at which a step disturbs the loss as a change of each weight by its own size would, if the

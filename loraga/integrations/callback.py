@@ -112,6 +112,7 @@ class LoraGACallback(TrainerCallback):
         settings = asdict(self._settings)
         if self._loss_fn is None:
             settings["iters"] = trainer_passes.in_whole_generations(trainer, self._settings.iters)
+        model.train()  # as each step will, even to a norm that was put in eval mode
         stream = replaying(trainer.train_dataset, trainer.args.dataloader_num_workers)
         with (
             trainer_passes.outside_training(trainer),
@@ -134,9 +135,9 @@ class LoraGACallback(TrainerCallback):
             subject.config.record.split and not install.is_initialised(subject)
         ):
             raise LoraGAError(
-                f"Training resumes at step {step}, but no LoRA-GA adapter was loaded. Resume a loraga "
+                f"Training resumes at step {step}, but loraga's adapter was not loaded. Resume a loraga "
                 "checkpoint, and give this callback to Trainer(callbacks=...) or build the model with "
-                "loraga.resume."
+                "loraga.resume. A model_init function must do the latter."
             )
         config = subject.config
         config.record.fingerprint = config.record.fingerprint or preflight.read_fingerprint(subject, Team())

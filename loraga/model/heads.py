@@ -92,10 +92,13 @@ def _layers_of(head: nn.Module, path: str, adapter: str) -> Iterator[HeadLayer]:
             yield _ConvolutionOfAHead(layer, adapter, name)
 
 
-def saved_with(head: list[HeadLayer], base_model: nn.Module) -> set[nn.Module]:
-    """The modules that share an entry of `modules_to_save` with the head, as a segmenter's decoder does."""
+def count_below_the_head(modules: set[nn.Module], base_model: nn.Module, adapter: str) -> int:
+    """Not those that share an entry of `modules_to_save` with the head, as a segmenter's decoder does."""
+    if not modules:
+        return 0
+    head = find_head(base_model, adapter)
     saved = ({*part.modules()} for part in base_model.modules() if isinstance(part, ModulesToSaveWrapper))
-    return {module for modules in saved if any(layer.base in modules for layer in head) for module in modules}
+    return len(modules.difference(*(entry for entry in saved if any(layer.base in entry for layer in head))))
 
 
 def outermost(paths: set[str]) -> list[str]:

@@ -9,7 +9,7 @@ from torch import nn
 from loraga.checkpoint.record import Terrain
 from loraga.errors import warn
 from loraga.model import norms
-from loraga.model.heads import find_head, is_task_model, saved_with
+from loraga.model.heads import count_below_the_head, find_head, is_task_model
 from loraga.model.subject import Subject
 from loraga.optim import rise, shares
 from loraga.reporting import NO_GRADIENT
@@ -49,7 +49,7 @@ class WhitenedRates:
         self._width = median(target.d_in for target in subject.targets)
         self._ceiling = MOST_CHANGE_OF_A * self._terrain.start_size / math.sqrt(self._width)
         self._head = find_head(subject.base_model, subject.adapter)
-        self._training_norms = norms.that_train(subject.runner) - saved_with(self._head, subject.base_model)
+        self._training_norms = _training_norms(subject)
 
     @property
     def chosen(self) -> float:
@@ -149,13 +149,20 @@ class WhitenedRates:
             for t in targets
             if isinstance(t.base, nn.Conv2d) and t.name in samples and t.scaling
         ]
-        if self._terrain.feature_steepness and min(len(self._training_norms), len(rates)) > len(targets) / 2:
+        if self._terrain.feature_steepness and min(self._training_norms, len(rates)) > len(targets) / 2:
             return NORMED_STEP * median(rates) / self._terrain.start_size
         warn(
             "Where BatchNorm trains, the chosen rate may be several times too high or too low. Give a rate, "
             "or put the norms alone in eval mode before the init, and keep them so."
         )
         return None
+
+
+def _training_norms(subject: Subject) -> int:
+    """At the init, which the terrain describes. An evaluation or a resume may have changed the modes."""
+    if (recorded := subject.config.record.terrain.training_norms) is not None:
+        return recorded
+    return count_below_the_head(norms.that_train(subject.runner), subject.base_model, subject.adapter)
 
 
 def _trains_a_whole_matrix(model: nn.Module) -> bool:

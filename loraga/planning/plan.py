@@ -15,7 +15,7 @@ from loraga.checkpoint.record import Terrain
 from loraga.distributed.team import Team, processes
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.whitening import Whitener
-from loraga.model.heads import HeadLayer, find_head
+from loraga.model.heads import HeadLayer, count_below_the_head, find_head
 from loraga.model.new_modules import unsaved_new_layers
 from loraga.model.snapshot import full_precision
 from loraga.model.subject import Subject
@@ -75,7 +75,7 @@ def make_plan(
             "gradient. In GRPO some group's rewards must differ: raise iters."
         )
     _announce_fallbacks([(layer.name, layer.reason) for layer in layers if layer.reason], settings.strict)
-    preflight.warn_of_unsaved_parameters(subject)
+    preflight.warn_of_unsaved_parameters(subject, sums.training_norms)
     record.unsaved = unsaved_new_layers(subject.base_model)
     tally, seconds = sums.tally, time.perf_counter() - started
     record.report = Report(layers, tally.used, tally.skipped, seconds, meter.report(sums.state_bytes))
@@ -91,6 +91,7 @@ def make_plan(
         descent=descent(factors, tally),
         batch_size=batch_size_of(dataloader),
         processes=processes(),
+        training_norms=count_below_the_head(sums.training_norms, subject.base_model, subject.adapter),
     )
     starts = {target.name: _take_start(target, factors, whitening) for target in subject.targets}
     return Plan(starts, record, whitening)

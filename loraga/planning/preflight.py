@@ -15,7 +15,7 @@ from loraga.distributed.sharding import fsdp_dtypes, is_partitioned, reshard
 from loraga.distributed.team import Team, has_process_group
 from loraga.errors import LoraGAError, listed, warn
 from loraga.launcher import launched_processes
-from loraga.model import norms, refusals, weights
+from loraga.model import refusals, weights
 from loraga.model.hosts import is_from
 from loraga.model.new_modules import unsaved_new_modules
 from loraga.model.subject import Subject
@@ -81,7 +81,7 @@ def check_can_run(subject: Subject) -> None:
         )
 
 
-def warn_of_unsaved_parameters(subject: Subject) -> None:
+def warn_of_unsaved_parameters(subject: Subject, training_norms: set[torch.nn.Module]) -> None:
     saved = ("lora_", "modules_to_save.", "trainable_tokens_") + ("bias",) * (subject.config.bias != "none")
     # Some libraries save what is around the model too.
     saves_it_all = any(is_from(subject.runner, name) for name in _SAVE_THEIR_OWN)
@@ -94,11 +94,10 @@ def warn_of_unsaved_parameters(subject: Subject) -> None:
             f"These parameters will train, but PEFT's save_pretrained leaves them out: {listed(lost, 3)}. "
             "List their modules in modules_to_save, save them yourself, or freeze them."
         )
-    training = norms.that_train(subject.runner)
     if drifting := [
         unwrapped_name(name)
         for name, module in model.named_modules()
-        if module in training and getattr(module, "momentum", 0) != 0 and "modules_to_save." not in name
+        if module in training_norms and getattr(module, "momentum", 0) != 0 and "modules_to_save." not in name
     ]:
         warn(
             f"In training mode the running statistics of {listed(drifting, 3)} change, and PEFT's "

@@ -12,6 +12,7 @@ from loraga.distributed.sharding import start_fsdp, stop_fsdp
 from loraga.distributed.team import Team
 from loraga.errors import LoraGAError, listed, warn
 from loraga.maths.sketches import random_basis
+from loraga.model.norms import in_training_mode
 from loraga.model.snapshot import own_random_state, restored
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
@@ -28,6 +29,7 @@ class Estimate:
     head: list[MatrixSums]
     tally: Tally  # of all ranks' batches, each counted once; its weight is in the sums' unit
     state_bytes: Counter[torch.device]
+    training_norms: set[torch.nn.Module]  # after the last pass, since a loss may set their mode itself
 
 
 def estimate(
@@ -52,6 +54,7 @@ def estimate(
         try:
             with progress_bar("gradient", sure_batches or settings.iters, shown) as bar:
                 passes.run(dataloader, settings.iters, bar.update)
+            training_norms = in_training_mode(model)
         finally:
             stop_fsdp(model)
             random_basis.cache_clear()
@@ -87,7 +90,8 @@ def estimate(
         negative=total.negative // copies,
     )
     head = [matrix for matrix in sums.matrices if matrix.target in sums.head]
-    return Estimate([matrix for matrix in sums.matrices if matrix not in head], head, tally, state_bytes)
+    others = [matrix for matrix in sums.matrices if matrix not in head]
+    return Estimate(others, head, tally, state_bytes, training_norms)
 
 
 def _add_up_ranks(matrices: list[MatrixSums], to_common_unit: float, copies: int, team: Team) -> None:

@@ -12,6 +12,7 @@ from torch import nn
 
 import loraga
 from tests import oracle, tiny
+from tests.trainers import QUIET
 
 PICTURES = torch.randn(4, 3, 16, 16, generator=torch.Generator().manual_seed(0))
 DATA = [(PICTURES, torch.arange(4))] * 2
@@ -183,6 +184,56 @@ def test_a_saved_norm_can_be_held_too():
     model = get_peft_model(network(norm=nn.BatchNorm2d), config)
     model.get_base_model().norm.modules_to_save["default"].eval()
     loraga.create_optimizer(initialised(model, recipe="whitened"), 8)
+
+
+def with_a_held_norm():
+    base = network(norm=nn.BatchNorm2d)
+    base.norm.eval()
+    return base
+
+
+@pytest.mark.parametrize("recipe", ["lora-ga", "whitened"])
+def test_a_held_norm_that_trains_after_all_is_named_at_the_save(recipe, tmp_path, recwarn):
+    model = initialised(with_a_held_norm(), recipe=recipe)
+    model(PICTURES)
+    model.save_pretrained(tmp_path)
+    assert not any("running statistics" in str(each.message) for each in recwarn)
+    model.train()(PICTURES)
+    with pytest.warns(loraga.LoraGAWarning, match="running statistics of norm have changed"):
+        model.save_pretrained(tmp_path)
+
+
+@pytest.mark.filterwarnings("error:.*BatchNorm trains")
+def test_the_rate_follows_the_norms_modes_at_the_init(tmp_path):
+    def rates(model):
+        return [
+            (group["lr"], group.get("pace")) for group in loraga.create_optimizer(model, 40)[0].param_groups
+        ]
+
+    model = initialised(with_a_held_norm(), recipe="whitened")
+    model.save_pretrained(tmp_path)
+    expected = rates(model)
+    assert rates(model.eval()) == rates(loraga.resume(network(norm=nn.BatchNorm2d), tmp_path)) == expected
+
+
+@pytest.mark.parametrize("holds_it", [False, True])
+def test_under_a_trainer_a_norm_is_held_only_if_each_step_holds_it(holds_it, tmp_path, recwarn):
+    class Pictures(hf.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            if holds_it:
+                model.norm.eval()
+            return loss_fn(model, (inputs["x"], inputs["y"]))
+
+    model = get_peft_model(with_a_held_norm(), tiny.lora(target_modules=["conv"], modules_to_save=["fc"]))
+    arguments = hf.TrainingArguments(tmp_path, **QUIET, max_steps=2, remove_unused_columns=False)
+    rows = [{"x": picture, "y": label} for label, picture in enumerate(PICTURES)]
+    Pictures(
+        model, arguments, train_dataset=rows, callbacks=[loraga.LoraGACallback(1, recipe="whitened")]
+    ).train()
+    said = " ".join(str(each.message) for each in recwarn)
+    has_trained = bool(model.norm.num_batches_tracked)
+    counted = model.peft_config["default"].record.terrain.training_norms
+    assert [has_trained, "In training mode" in said, counted] == [not holds_it] * 3
 
 
 def test_what_trains_around_a_peft_model_is_named():
