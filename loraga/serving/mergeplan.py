@@ -110,9 +110,8 @@ class MergePlan:
         if isinstance(indices, dict):
             indices = next((found for name, found in indices.items() if key.endswith(f"{name}.weight")), [])
         group = next((group for group in tied if key in group), [])
-        # PEFT shares only the input embedding's rows, and not if a tied layer has rows of its own.
-        is_only_one = len(self._token_rows.keys() & group) == 1
-        is_shared = is_only_one and self._structure and self._structure.is_input_embedding(key)
+        is_only_one = len(self._token_rows.keys() & group) == 1  # otherwise each has its own
+        is_shared = is_only_one and self._structure and self._structure.shares_token_rows(key)
         for sharer in group if is_shared else [key]:
             output = self.outputs[self._base.require(sharer)[0].entry.key]
             height, width = output.source.shape

@@ -78,8 +78,11 @@ class Skeleton:
             by_tensor[id(tensor)].append(key)
         return [keys for keys in by_tensor.values() if len(keys) > 1]
 
-    def is_input_embedding(self, key: str) -> bool:
-        return self.model.get_submodule(key.removesuffix(".weight")) is self.model.get_input_embeddings()
+    def shares_token_rows(self, key: str) -> bool:
+        # PEFT reads the outermost config, though TrOCR's, for one, ties in its decoder's.
+        is_tied = self.model.config.to_dict().get("tie_word_embeddings", False)
+        layer = self.model.get_submodule(key.removesuffix(".weight"))
+        return is_tied and layer is self.model.get_input_embeddings()
 
     def stores_transposed(self, path: str) -> bool:
         module = self.model.get_submodule(path)

@@ -32,7 +32,8 @@ class Structure(Protocol):
 
     def tied_groups(self) -> list[list[str]]: ...
 
-    def is_input_embedding(self, key: str) -> bool: ...
+    def shares_token_rows(self, key: str) -> bool:
+        """Whether PEFT hands this layer's trainable tokens to the layers that are tied to it."""
 
     def stores_transposed(self, path: str) -> bool: ...
 
@@ -108,7 +109,7 @@ class KnownDecoder:
         tied = not self.classifies and self.config.get("tie_word_embeddings", True)
         return [[self._embedding, HEAD]] if tied else []
 
-    def is_input_embedding(self, key: str) -> bool:
+    def shares_token_rows(self, key: str) -> bool:
         return key == self._embedding
 
     def stores_transposed(self, path: str) -> bool:

@@ -152,6 +152,21 @@ def test_a_tied_layer_s_own_tokens_stay_its_own(family, indices, is_shared, batc
     assert merged.config.tie_word_embeddings == (is_shared and family == "llama")
 
 
+def test_tokens_are_not_shared_where_only_the_decoder_s_config_ties(batches):
+    vision = hf.ViTConfig(**tiny.SIZES, image_size=8, patch_size=4)
+    config = hf.VisionEncoderDecoderConfig.from_encoder_decoder_configs(vision, hf.BertConfig(**tiny.SIZES))
+    config.decoder_start_token_id = config.pad_token_id = 0
+    base = tiny.built(hf.VisionEncoderDecoderModel, config)
+    assert base.get_output_embeddings().weight is base.get_input_embeddings().weight
+    base.save_pretrained("tokens base")
+    data = [{"labels": batch["labels"], "pixel_values": torch.randn(2, 3, 8, 8)} for batch in batches]
+    config = tiny.lora(target_modules=["query"], trainable_token_indices=[3, 4])
+    model = tiny.train(tiny.initialised(base, data, config), data).eval()
+    model.save_pretrained("tokens")
+    merged = type(base).from_pretrained(loraga.merge("tokens base", "tokens", "out"))
+    oracle.assert_close(merged(**data[0]).logits, model(**data[0]).logits)
+
+
 @pytest.mark.parametrize("saved_with_its_head", [False, True])
 def test_a_classifier_is_merged_from_its_files_alone_and_exported_in_silence(
     saved_with_its_head, batches, monkeypatch
