@@ -28,16 +28,11 @@ from loraga.statistics.batches import (
 )
 from loraga.statistics.counting import Counts
 from loraga.statistics.leaves import gradients_kept
+from loraga.statistics.loss_scale import LossScale
 from loraga.statistics.sliced_loss import sliced_loss
 from loraga.statistics.sums import Sums
 from loraga.statistics.taps import Taps
 
-# In fp16 the loss is scaled to this much below the first overflow, to leave room for later batches.
-FP16_HEADROOM = 32
-# An easy batch has faint gradients. So the scale is found again for a loss that is this many times larger.
-FP16_GROWTH = 4
-# The search goes down by this factor, so many times at most. A cross-entropy's takes one or two steps.
-FP16_STEP, MOST_FP16_STEPS, USUAL_FP16_STEPS = 16, 16, 2
 _END = object()
 
 
@@ -65,12 +60,10 @@ class Passes:
         # Unsharded ranks run freely, and meet only at the end.
         self._in_step = team if topology.lockstep else Team()
         self._same_data = topology.same_data if topology.lockstep else [0]
-        self._loss_scale = 1.0
+        self._scale = LossScale()
         self._weight = 1.0  # of the batch in hand, in units
         self.unit = 0  # the first batch's weight, so that batches of one size are not rescaled at all
         self._counts = Counts(subject)
-        self._scale_suits = -1.0  # weighted losses up to this size
-        self._loss_tells_the_scale = True  # not so if its terms cancel, as a policy gradient's do
         self._peaks: list[Tensor] | None = None  # a list while a pass is only looked at, not added
         self.tally = Tally()
 
@@ -101,10 +94,10 @@ class Passes:
         loss = self._forward(batch)
         value = float(whole(loss.detach()))
         self._check_same_data(value)
-        if self._taps.saw_fp16 and (size := self._largest_size(value)) > self._scale_suits:
-            self._calibrate(loss, size, batch)
-            loss = self._forward(batch)
         unlabelled = has_no_supervised_token(batch)
+        if self._taps.saw_fp16:
+            losses = self._in_step.share(math.nan if unlabelled else value * self._weight)
+            loss = loss if self._scale.suits(losses) else self._rescaled(loss, batch)
         if counts and math.isfinite(value) and not (unlabelled and value == 0):
             self._backward(loss)
             with full_precision(self._devices):
@@ -136,7 +129,7 @@ class Passes:
     def _backward(self, loss: Tensor) -> None:
         self._taps.freeze()
         if loss.requires_grad:  # not so if this batch took a path without any target
-            scaled = loss.float() * (self._loss_scale * self._weight)
+            scaled = loss.float() * (self._scale.value * self._weight)
             with nullcontext() if self._loss_fn is DEFAULT_LOSS else gradients_kept(scaled):
                 scaled.backward()
 
@@ -150,30 +143,18 @@ class Passes:
     def _receive(self, target: Target, x: Tensor, dy: Tensor) -> None:
         if self._peaks is None:
             self._counts.note_gradient(target, x, dy)
-            self._sums.add(target, x, dy, self._loss_scale)
+            self._sums.add(target, x, dy, self._scale.value)
         elif dy.numel():
             self._peaks.append(local(dy).abs().max())
 
-    def _largest_size(self, loss: float) -> float:
-        """Over the ranks that must calibrate together. A batch with no label has a loss of NaN."""
-        return max(self._in_step.share(abs(loss * self._weight) if math.isfinite(loss) else 0))
+    def _rescaled(self, loss: Tensor, batch: Any) -> Tensor:
+        """The loss anew, after trial passes that find its scale."""
 
-    def _calibrate(self, loss: Tensor, size: float, batch: Any) -> None:
-        """Find a loss scale at which fp16 gradients neither vanish nor overflow."""
-        guess = 2.0 ** (16 - math.frexp(size)[1])  # so the loss's own scale makes no difference
-        above_the_last = self._loss_scale * FP16_HEADROOM * FP16_STEP
-        self._loss_scale = guess if self._loss_tells_the_scale else min(guess, above_the_last)
-        for _ in range(MOST_FP16_STEPS):
-            peaks = self._in_step.share(self._look(loss))
-            if max(peaks) < math.inf:
-                break
-            self._loss_scale /= FP16_STEP
-            loss = self._forward(batch)
-        has_gradient = all(0 < peak < math.inf for peak in peaks)
-        if has_gradient and (size == 0 or self._loss_scale * FP16_STEP**USUAL_FP16_STEPS < guess):
-            self._loss_tells_the_scale = False
-        self._loss_scale /= FP16_HEADROOM
-        self._scale_suits = FP16_GROWTH * size if has_gradient and self._loss_tells_the_scale else -1
+        def peaks(is_first: bool) -> list[float]:
+            return self._in_step.share(self._look(loss if is_first else self._forward(batch)))
+
+        self._scale.find(peaks)
+        return self._forward(batch)
 
     def _check_same_data(self, loss: float) -> None:
         losses = self._in_step.share(loss)

@@ -39,13 +39,20 @@ def test_in_fp16_a_hard_batch_may_follow_an_easy_one(batches):
     oracle.assert_same_subspaces(model, tiny.initialised(data=data, loss_fn=loss), 0.99)
 
 
-@pytest.mark.parametrize("value", [0, 1e-8, 1e-14])
-def test_in_fp16_a_loss_whose_terms_cancel_does_not_set_the_scale(value, batches):
+@pytest.mark.parametrize(
+    ("sizes", "values"),
+    [
+        *(([1, 1000, 1, 3000], values) for values in ([1e-8] * 4, [1e-14] * 4, [0] * 4, [1, -0.1, 0.1, 0])),
+        ([1e-8] * 4, [0] * 4),
+        ([1] * 4, [1e7] * 4),
+    ],
+)
+def test_in_fp16_a_loss_that_is_no_measure_of_its_gradient_does_not_set_the_scale(sizes, values, batches):
     def loss(model, batch):
         usual = model(batch["input_ids"], labels=batch["labels"]).loss
-        return (usual - usual.detach()) * batch["size"] + value
+        return (usual - usual.detach()) * batch["size"] + batch["value"]
 
-    data = [batch | {"size": size} for batch, size in zip(batches, (1, 1000, 1, 3000), strict=True)]
+    data = [b | {"size": size, "value": value} for b, size, value in zip(batches, sizes, values, strict=True)]
     model = tiny.initialised(tiny.llama().half(), data, loss_fn=loss)
     oracle.assert_same_subspaces(model, tiny.initialised(data=data, loss_fn=loss), 0.99)
 
