@@ -21,8 +21,6 @@ from loraga.maths.terms import Lookups, Term
 
 # Between two products the rows need only be far enough apart to survive the next one's rounding.
 SWEEPS_ON_THE_WAY = 4
-# Without the sweeps a steep spectrum leaves the rows nearly parallel, and their differences mostly rounding.
-UNSWEPT_ROUNDING = 16
 
 
 class Exact(Sketch):
@@ -102,7 +100,6 @@ class Streaming(Sketch):
         else:
             y = left.add_(term.times(v))
             self.hold(term, term.transposed_times(y))
-            self.rounding *= UNSWEPT_ROUNDING
         self.state[0].copy_(y)
         self.terms += 1
 
