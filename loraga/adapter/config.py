@@ -69,7 +69,7 @@ class RecordedConfig(LoraConfig):
             return
         plain = copy.copy(self)  # the run may still be using this one
         plain.record, plain.whitening, plain.origin, plain.base_config = None, Whitening(), None, None
-        plain.base_generation = None
+        plain.base_generation, plain.statistics = None, UnsavedStatistics()
         plain.is_doubled = self.record.split
         addition.configs[addition.adapter] = plain
 

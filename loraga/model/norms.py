@@ -1,10 +1,9 @@
 """Norms with running statistics, such as BatchNorm. In training mode they compute something else."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import nn
+from torch import Tensor, nn
 
 from loraga.compat.peft_private import SavedModuleWrapper
 from loraga.model.targets import unwrapped_name
@@ -43,22 +42,23 @@ def in_training_mode(model: nn.Module) -> set[nn.Module]:
 
 @dataclass(frozen=True)
 class UnsavedStatistics:
-    """Each norm that an adapter's files leave out, with the batches that it had seen."""
+    """The running means that an adapter's files leave out, each with its norm's name and a copy."""
 
-    norms: tuple[tuple[str, nn.Module, int], ...] = ()
+    means: tuple[tuple[str, Tensor, Tensor], ...] = ()
 
     @classmethod
     def of(cls, model: nn.Module) -> "UnsavedStatistics":
-        unsaved = {path: norm for path, norm in _norms(model).items() if "modules_to_save." not in path}
-        return cls(tuple((unwrapped_name(path), norm, _batches_seen(norm)) for path, norm in unsaved.items()))
+        return cls(
+            tuple(
+                (unwrapped_name(path), mean, mean.to("cpu", copy=True))
+                for path, norm in _norms(model).items()
+                if isinstance(mean := getattr(norm, "running_mean", None), Tensor)
+                and not (mean.is_meta or "modules_to_save." in path)
+            )
+        )
 
     def changed(self) -> list[str]:
-        return [name for name, norm, seen in self.norms if _batches_seen(norm) > seen]
-
-
-def _batches_seen(norm: Any) -> int:
-    count = getattr(norm, "num_batches_tracked", None)
-    return 0 if count is None or count.is_meta or norm.momentum == 0 else int(count)
+        return [name for name, mean, was in self.means if not mean.cpu().equal(was.to(mean.dtype))]
 
 
 def _norms(model: nn.Module) -> dict[str, nn.Module]:

@@ -1,6 +1,7 @@
 """Convolutional networks and other models whose class does not tell of their head."""
 
 import json
+import pickle
 from collections import OrderedDict
 
 import pytest
@@ -188,6 +189,7 @@ def test_a_saved_norm_can_be_held_too():
 
 def with_a_held_norm():
     base = network(norm=nn.BatchNorm2d)
+    base.norm.register_forward_hook(lambda *_: None)  # so that it cannot be pickled
     base.norm.eval()
     return base
 
@@ -201,6 +203,10 @@ def test_a_held_norm_that_trains_after_all_is_named_at_the_save(recipe, tmp_path
     model.train()(PICTURES)
     with pytest.warns(loraga.LoraGAWarning, match="running statistics of norm have changed"):
         model.save_pretrained(tmp_path)
+    recwarn.clear()
+    config = pickle.loads(pickle.dumps(model.peft_config["default"]))
+    get_peft_model(network(norm=nn.BatchNorm2d), config).save_pretrained(tmp_path)
+    assert not any("running statistics" in str(each.message) for each in recwarn)
 
 
 @pytest.mark.filterwarnings("error:.*BatchNorm trains")
