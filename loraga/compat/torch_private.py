@@ -1,6 +1,6 @@
 """Every use of a name that torch does not publish, except for FSDP2's in `distributed/sharding.py`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,6 +14,11 @@ def is_compiled(module: nn.Module) -> bool:
     """By `module.compile()`, or by `torch.compile` around the module or its forward."""
     in_place = module._compiled_call_impl is not None
     return in_place or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Any]:
+    """The module's own dict, so it follows `module.to`, which replaces the tensors."""
+    return module._buffers
 
 
 def inside_a_forward_pass() -> bool:

@@ -1,11 +1,13 @@
 """Norms with running statistics, such as BatchNorm. In training mode they compute something else."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from loraga.compat.peft_private import SavedModuleWrapper
+from loraga.compat.torch_private import own_buffers
 from loraga.model.targets import unwrapped_name
 
 
@@ -42,23 +44,29 @@ def in_training_mode(model: nn.Module) -> set[nn.Module]:
 
 @dataclass(frozen=True)
 class UnsavedStatistics:
-    """The running means that an adapter's files leave out, each with its norm's name and a copy."""
+    """Each norm that an adapter's files leave out: its name, its buffers, and its running mean as it was.
+    Not the module, since the config that holds this is copied and pickled."""
 
-    means: tuple[tuple[str, Tensor, Tensor], ...] = ()
+    norms: tuple[tuple[str, Mapping[str, Tensor], Tensor], ...] = ()
 
     @classmethod
     def of(cls, model: nn.Module) -> "UnsavedStatistics":
         return cls(
             tuple(
-                (unwrapped_name(path), mean, mean.to("cpu", copy=True))
+                (unwrapped_name(path), own_buffers(norm), mean.to("cpu", copy=True))
                 for path, norm in _norms(model).items()
-                if isinstance(mean := getattr(norm, "running_mean", None), Tensor)
+                if isinstance(mean := own_buffers(norm).get("running_mean"), Tensor)
                 and not (mean.is_meta or "modules_to_save." in path)
             )
         )
 
     def changed(self) -> list[str]:
-        return [name for name, mean, was in self.means if not mean.cpu().equal(was.to(mean.dtype))]
+        return [name for name, buffers, was in self.norms if _differs(buffers["running_mean"], was)]
+
+
+def _differs(mean: Tensor, was: Tensor) -> bool:
+    """By more than a cast to bf16 and back would explain."""
+    return not mean.is_meta and not mean.cpu().float().allclose(was.float(), rtol=2**-7, atol=2**-24)
 
 
 def _norms(model: nn.Module) -> dict[str, nn.Module]:

@@ -209,6 +209,17 @@ def test_a_held_norm_that_trains_after_all_is_named_at_the_save(recipe, tmp_path
     assert not any("running statistics" in str(each.message) for each in recwarn)
 
 
+def test_a_held_norm_is_still_watched_after_the_model_has_moved(tmp_path, recwarn):
+    base = with_a_held_norm()
+    base.norm.running_mean.normal_()
+    model = initialised(base, recipe="whitened").bfloat16().float()
+    model.save_pretrained(tmp_path)
+    assert not any("running statistics" in str(each.message) for each in recwarn)
+    model.train()(PICTURES)
+    with pytest.warns(loraga.LoraGAWarning, match="running statistics of norm have changed"):
+        model.save_pretrained(tmp_path)
+
+
 @pytest.mark.filterwarnings("error:.*BatchNorm trains")
 def test_the_rate_follows_the_norms_modes_at_the_init(tmp_path):
     def rates(model):
