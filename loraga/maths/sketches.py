@@ -18,6 +18,9 @@ from loraga.maths.lowrank import in_double
 from loraga.maths.terms import Term
 
 Block = tuple[slice, slice]
+# Of a stack's states, whose algebra takes about eight times their size. A dense 7B model stays within it
+# at r=8. Thousands of experts do not.
+MOST_STACKED_ENTRIES = 2**26
 
 
 class Sketch(ABC):
@@ -81,7 +84,11 @@ def stacks_of(sketches: Iterable[Sketch]) -> list[list[Sketch]]:
     by_key = defaultdict(list)
     for sketch in sketches:
         by_key[sketch.stack_key].append(sketch)
-    return list(by_key.values())
+    stacks = []
+    for alike in by_key.values():
+        most = max(1, MOST_STACKED_ENTRIES // sum(tensor.numel() for tensor in alike[0].state))
+        stacks += [alike[first : first + most] for first in range(0, len(alike), most)]
+    return stacks
 
 
 def settle(sketches: Iterable[Sketch]) -> None:

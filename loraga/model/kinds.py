@@ -146,7 +146,11 @@ class BareParameter(Target):
         return Layout(experts=self.layer.num_experts)
 
     def terms(self, x: Tensor, dy: Tensor) -> Terms:
-        yield from enumerate(map(Whole, self.as_blocks(dy)))
+        """None for an idle expert, whose zeros would use up its second iterations. That takes one wait."""
+        blocks = self.as_blocks(dy)
+        for index, has_gradient in enumerate(blocks.any((1, 2)).tolist()):
+            if has_gradient:
+                yield index, Whole(blocks[index])
 
     def as_blocks(self, weight: Tensor) -> Tensor:
         weight = weight.reshape(-1, *weight.shape[-2:])

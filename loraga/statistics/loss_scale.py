@@ -9,8 +9,9 @@ HEADROOM = 32
 GROWTH = 4
 # After an overflow the search goes down by this factor. A cross-entropy's does so twice at most.
 STEP, USUAL_STEPS, MOST_TRIALS = 16, 2, 16
-# A gradient whose largest entry is below the first of these is lifted to the second.
-FAINT, LOUD = 2.0**6, 2.0**12
+# A gradient whose largest entry is faint is lifted until it is loud. That leaves later batches no room, so
+# while the loss's size sets the scale, it is done only near underflow.
+NEAR_UNDERFLOW, FAINT, LOUD = 2.0**-4, 2.0**6, 2.0**12
 
 
 class LossScale:
@@ -22,31 +23,32 @@ class LossScale:
         self._size = 0.0  # of the loss in hand
         self._suits_up_to = -1.0
         # The terms of a policy gradient's loss cancel, so its size tells nothing of its gradient's.
-        self._terms_cancel = False
+        self._tries_each_batch = False
 
     def suits(self, losses: list[float]) -> bool:
         """If not, call `find`. A batch with no label has a loss of NaN."""
         finite = list(filter(math.isfinite, losses))
         self._size = max(map(abs, finite), default=0)
-        self._terms_cancel |= any(loss <= 0 for loss in finite)
-        return self._size <= self._suits_up_to and not self._terms_cancel
+        self._tries_each_batch |= any(loss <= 0 for loss in finite)
+        return self._size <= self._suits_up_to and not self._tries_each_batch
 
     def find(self, trial: Callable[[bool], list[float]]) -> None:
         """`trial(is_first)` runs a pass at `value`, and gives the gradients' largest entries, or inf."""
         by_the_loss = 2.0 ** (16 - math.frexp(self._size)[1])
-        self.value = self._last_found if self._terms_cancel else by_the_loss
+        self.value = self._last_found if self._tries_each_batch else by_the_loss
         overflows = 0
         for number in range(MOST_TRIALS):
             peak = max(peaks := trial(number == 0))
             if peak == math.inf:
                 self.value /= STEP
                 overflows += 1
-            elif 0 < peak < FAINT and not overflows:
+            elif 0 < peak < (FAINT if self._tries_each_batch else NEAR_UNDERFLOW) and not overflows:
                 self.value *= LOUD / 2.0 ** math.frexp(peak)[1]
+                self._tries_each_batch = True
             else:
                 break
         self._suits_up_to = -1
         if all(0 < peak < math.inf for peak in peaks):
             self._last_found, self._suits_up_to = self.value, GROWTH * self._size
-            self._terms_cancel |= overflows > USUAL_STEPS
+            self._tries_each_batch |= overflows > USUAL_STEPS
         self.value /= HEADROOM

@@ -128,8 +128,9 @@ class Taps:
         hooks.enter_context(parameter.register_hook(refuse))
 
     def _tap(self, target: Target, y: Tensor, x: Tensor | None) -> Tensor:
-        # bitsandbytes casts to its compute dtype and back, so the output alone may not show it.
-        self.saw_fp16 |= torch.float16 in (y.dtype, getattr(target.base, "compute_dtype", None))
+        # bitsandbytes casts to its compute dtype and back, and autocast leaves an embedding in fp32.
+        dtypes = y.dtype, getattr(target.base, "compute_dtype", None), _autocast_dtype(y.device.type)
+        self.saw_fp16 |= torch.float16 in dtypes
         return _Tap.apply(y, self._anchor, x, partial(self._sink, target))
 
     def _tap_layer(self, target: Target, hooks: ExitStack) -> None:
@@ -161,6 +162,11 @@ class Taps:
         if isinstance(y, Tensor) and y.is_floating_point() and not y.requires_grad:
             return _Tap.apply(y, self._anchor, None, None)
         return y
+
+
+def _autocast_dtype(device: str) -> torch.dtype | None:
+    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def _others(layer: Any, adapter: str) -> list[str]:

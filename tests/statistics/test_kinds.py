@@ -175,3 +175,35 @@ def test_all_linear_on_a_model_with_fused_and_shared_experts(batches, tmp_path):
         return tiny.built(hf.Qwen2MoeForCausalLM, config)
 
     check_life(make, tiny.lora(), batches, tmp_path, capture=False)
+
+
+class Experts(nn.Module):
+    """A batch goes to the one that it names."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.weights = nn.Parameter(torch.randn(2, 256, 256))
+
+    def forward(self, x, dy, chosen):
+        return (x @ self.weights[chosen] * dy).sum()
+
+
+def with_a_late_expert(tokens):
+    base = nn.ModuleDict({"experts": Experts()})
+    sizes = [(8, 0)] * 20 + [(tokens, 1)] + [(8, 0)] * 43
+    data = [{"x": torch.randn(n, 256), "dy": torch.randn(n, 256), "chosen": chosen} for n, chosen in sizes]
+    config = tiny.lora(target_modules=[], target_parameters=["experts.weights"])
+    model = tiny.initialised(base, data, config, loss_fn=lambda model, batch: model.experts(**batch))
+    return loraga.report(model).layers[1], torch.linalg.svdvals(data[20]["dy"].T @ data[20]["x"]) / len(data)
+
+
+def test_a_fused_expert_s_first_batch_is_iterated_twice_however_late_it_comes():
+    layer, expected = with_a_late_expert(300)
+    found = torch.tensor(layer.singular_values)
+    assert found.square().sum() > 0.93 * expected[: len(found)].square().sum()
+
+
+def test_idle_batches_add_nothing_to_a_fused_expert_s_rank():
+    with pytest.warns(loraga.LoraGAWarning, match="rank is below"):
+        assert with_a_late_expert(3)[0].init == "padded"

@@ -281,3 +281,34 @@ def test_in_a_long_init_a_layer_that_the_first_batch_misses_is_found_as_in_a_sho
 def test_a_long_init_captures_the_gradient_as_a_short_one_does():
     base, data = partial(tiny.llama, hidden_size=128, intermediate_size=256), tiny.batches(64)
     assert oracle.worst_capture(tiny.initialised(base(), data), base(), data) >= 0.99
+
+
+def test_in_fp16_a_batch_of_one_label_may_follow_one_of_thousands():
+    (many,), (few,) = tiny.batches(1, rows=32, length=129), tiny.batches(1, seed=1, rows=1)
+    few["labels"] = few["labels"].masked_fill(torch.arange(few["labels"].shape[1]) != 5, -100)
+    options = {"data": [many, few], "loss_fn": lambda model, batch: model(**batch).loss}
+    model = tiny.initialised(tiny.llama().half(), **options)
+    oracle.assert_same_subspaces(model, tiny.initialised(**options), 0.99)
+
+
+def test_under_fp16_autocast_the_loss_is_scaled_for_an_embedding_too():
+    def loss(model, batch):
+        with torch.autocast("cpu", torch.float16):
+            return model(**batch).loss * 1e-5
+
+    config = tiny.lora(target_modules=["embed_tokens"])
+    expected = tiny.initialised(config=config, loss_fn=lambda model, batch: model(**batch).loss)
+    oracle.assert_same_subspaces(tiny.initialised(config=config, loss_fn=loss), expected, 0.99)
+
+
+def test_sums_that_overfill_a_stack_give_the_same_factors(monkeypatch):
+    def factorisations():
+        with torch.profiler.profile() as profile:
+            model = tiny.initialised(data=tiny.batches(2), recipe="whitened")
+        return model, sum(event.name == "aten::linalg_cholesky_ex" for event in profile.events())
+
+    whole, few = factorisations()
+    monkeypatch.setattr("loraga.maths.sketches.MOST_STACKED_ENTRIES", 1)
+    apart, many = factorisations()
+    assert many > few
+    torch.testing.assert_close(apart.state_dict(), whole.state_dict(), atol=1e-3, rtol=0)
