@@ -10,7 +10,8 @@ from loraga.data.values import as_text, is_missing
 from loraga.errors import LoraGAError, warn
 
 _ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
-_KEYS = {"role", "content", "from", "value", "weight", "tool_calls"}
+_LEARN_FLAGS = ("train", "training", "loss")  # axolotl's and ms-swift's
+_KEYS = {"role", "content", "from", "value", "weight", "tool_calls", *_LEARN_FLAGS}
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
 
 
@@ -30,13 +31,17 @@ def read_tools(tools: Any) -> list[Any] | None:
     return list(map(as_tool, tools)) or None
 
 
+def read_content(content: Any, column: str) -> str:
+    return "".join(map(_text_part, content)) if isinstance(content, list) else as_text(content, column)
+
+
 def _with_usual_keys(turn: Any) -> dict[str, Any]:
     """Parquet and the Hub give every turn all keys, with None in those that it lacks."""
     pairs = turn.items() if isinstance(turn, dict) else []
     found = by_name((folded(k) if folded(k) in _KEYS else k, v) for k, v in pairs if v is not None)
     if repeated := [key for key, value in found.items() if value is TWO_VALUES]:
         raise LoraGAError(f"a turn's {repeated[0]!r} has two values.")
-    if found.get("train", found.get("training")) is False:  # axolotl's
+    if any(str(found.get(flag)).lower() in ("false", "0") for flag in _LEARN_FLAGS):
         found["weight"] = 0
     return found
 
@@ -50,13 +55,14 @@ def _decoded(value: Any, column: str) -> Any:
 
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
-    speaker, weight = as_text(turn["from"], "from").lower(), turn.get("weight")
+    speaker = as_text(turn["from"], "from").lower()
+    rest = {key: turn[key] for key in turn if key not in ("from", "value")}
     if speaker == "function_call":
         calls = _decoded(turn.get("value"), "value")
         calls = list(map(wrapped, calls if isinstance(calls, list) else [calls]))
-        return {"role": "assistant", "tool_calls": calls, "weight": weight}
+        return rest | {"role": "assistant", "tool_calls": calls}
     content = turn.get("value", turn.get("content"))
-    return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content, "weight": weight}
+    return rest | {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": content}
 
 
 def _openai(turn: dict[str, Any]) -> dict[str, Any]:
@@ -66,14 +72,12 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     if rest.get("function_call"):  # OpenAI's older form
         rest.setdefault("tool_calls", [wrapped(rest["function_call"])])
     rest, content = with_arguments_as_mappings(rest), turn.get("content")
-    if isinstance(content, list):
-        content = "".join(map(_text_part, content))
-    elif content is None and rest.get("tool_calls"):
+    if content is None and rest.get("tool_calls"):
         content = ""
     # A template may have roles of its own, so this is no refusal.
     if (role := as_text(turn["role"], "role").lower()) not in _ROLES:
         warn(f"The role {role!r:.40} is not a usual one. Only the turns of 'assistant' are learned.")
-    content = as_text(content, "content")
+    content = read_content(content, "content")
     if role == "assistant" and rest.get("weight", 1) and not (content.strip() or rest.get("tool_calls")):
         warn("An assistant's turn is empty, so the model will learn to give no reply there.")
     return rest | {"role": role, "content": content}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
-from loraga.data.chats import read_chat, read_tools
+from loraga.data.chats import read_chat, read_content, read_tools
 from loraga.data.rows.row import Row
 from loraga.data.spec import Data
 from loraga.data.values import as_text, is_missing
@@ -15,7 +15,8 @@ _PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
 _BRACES = re.compile(r"\{([^{}]+)\}")  # with anything else inside they are text, unless that names a column
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as JSON or Python prints them
 # Columns that usually hold a part of what is asked.
-_OF_THE_PROMPT = ("prompt", "instruction", "question", "input", "context", "history")
+_OF_THE_PROMPT = ("prompt", "instruction", "question", "input", "context", "history", "system_prompt")
+_OF_THE_RESPONSE = ("completion", "response", "output", "answer", "chosen", "labels")
 
 
 @dataclass(frozen=True)
@@ -77,25 +78,31 @@ def _standard(data: Data, row: Row) -> Example:
             "it has 'text' and 'label'. To learn the label, set data.prompt and data.response; to learn the "
             "text, set data.text."
         )
-    if keys.get("response") == "completion" and str(row.get("label")).lower() == "false":  # TRL's for KTO
+    is_like_kto = keys.get("response") == "completion" or "messages" in keys
+    if is_like_kto and str(row.get("label")).lower() == "false":
         raise LoraGAError("its 'label' is false, which marks a completion to avoid. Delete such rows.")
     example = _by_keys(data.model_copy(update=keys), row)
-    if example.messages:
-        return example
     read = list(keys.values())
-    if keys.get("prompt") == "instruction":
+    if keys.get("prompt") == "instruction" and not example.messages:
         read.append("input")
         if _is_filled(row, "history"):
             raise LoraGAError("it has a 'history'. Write the turns out under 'messages'.")
         example = replace(
             example, prompt="\n\n".join(filter(None, [example.prompt, _optional(row, "input")]))
         )
-    if unread := [repr(name) for name in _OF_THE_PROMPT if name not in read and _is_filled(row, name)]:
+    if unread := [repr(name) for name in _needed(example) if name not in read and _is_filled(row, name)]:
         warn(
             f"Rows are read by {listed(map(repr, keys.values()))}, so {listed(unread)} is left out. To "
             "choose, name the columns or a template in data.prompt and data.response, or data.text."
         )
     return example if example.prompt is None else replace(example, system=_optional(row, "system"))
+
+
+def _needed(example: Example) -> tuple[str, ...]:
+    """The columns that would have added to it."""
+    if example.messages:
+        return ("system_prompt", *(() if example.messages[-1]["role"] == "assistant" else _OF_THE_RESPONSE))
+    return _OF_THE_PROMPT + (_OF_THE_RESPONSE if example.prompt is None else ())
 
 
 def _is_filled(row: Row, column: str) -> bool:
@@ -119,11 +126,12 @@ def _by_keys(data: Data, row: Row) -> Example:
         )
         return _chat(row, asked + reply)
     question, answer = _filled(prompt, row), _filled(response, row)
-    if not is_template(prompt) and _TURNS.match(question):
-        raise LoraGAError(
-            f"{prompt!r} holds a chat's turns, written out as text. Save the rows as JSON Lines, with lists. "
-            f"If it is meant as text, set data.prompt to '{{{prompt}}}', and data.response."
-        )
+    for key, column, value in (("prompt", prompt, question), ("response", response, answer)):
+        if not is_template(column) and _TURNS.match(value):
+            raise LoraGAError(
+                f"{column!r} holds a chat's turns, written out as text. Save the rows as JSON Lines, with "
+                f"lists. If it is meant as text, name both columns, with data.{key} as '{{{column}}}'."
+            )
     if not answer.strip():
         raise LoraGAError(f"{response!r} is empty. Fill it in, or delete the row.")
     return Example(row.where, prompt=question, response=_named(answer, data.classes))
@@ -132,9 +140,10 @@ def _by_keys(data: Data, row: Row) -> Example:
 def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
     if not any(turn["role"] == "assistant" for turn in messages):
         raise LoraGAError("it has no message with the role 'assistant', so nothing to learn from.")
-    if isinstance(system := row.get("system"), str) and system and messages[0]["role"] != "system":
-        messages = [_turn("system", as_text(system, "system")), *messages]
-    return Example(row.where, messages=messages, tools=read_tools(row.get("tools")))
+    if isinstance(system := row.get("system"), str | list) and system and messages[0]["role"] != "system":
+        messages = [_turn("system", read_content(system, "system")), *messages]
+    tools = read_tools(row.get("tools")) or read_tools(row.get("functions"))  # OpenAI's older name
+    return Example(row.where, messages=messages, tools=tools)
 
 
 def _turn(role: str, content: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ quadratic time, so earlier exchanges are left out wherever the template is seen 
 without them.
 """
 
+import re
 from collections.abc import Callable, Collection, Iterator
 from itertools import pairwise
 from os.path import commonprefix
@@ -16,25 +17,41 @@ Messages = list[dict[str, Any]]
 Render = Callable[..., str]
 Span = tuple[int, int]
 _MARK = "\ue000\U0010fffd"  # for private use, so no template writes it
+_THOUGHTS_MARK = "\ue001\U0010fffc"
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
 _TURN_S_END = 16  # characters after a reply that tell it has ended. More could reach into the next header
 _REWRITTEN = "the chat template rewrites a reply, so the prompts cannot be masked"
+_REWRITTEN_CALL = "the chat template rewrites a tool call, so the prompts cannot be masked"
 
 
 def reply_spans(
     text: str, messages: Messages, render: Render, eos: str, added_tokens: Collection[str]
 ) -> list[Span]:
     """For each of the assistant's turns, with the tokens that end it. `text` is the whole chat's."""
-    spans = dict(_by_prefixes(text, messages, render, eos))
+    spans = dict(_by_prefixes(text, messages, render, eos, added_tokens))
     if left := [turn for turn, span in spans.items() if span is None]:
         for turn, (start, end) in zip(left, _by_marks(text, messages, left, render), strict=True):
             # Many templates end a turn with another token than eos.
-            endings = (len(token) for token in (eos, *added_tokens) if text.startswith(token, end))
-            spans[turn] = start, end + max(endings, default=0)
+            spans[turn] = start, end + len(token_at(text, end, (eos, *added_tokens)))
     return [span for span in spans.values() if span]
 
 
+def token_at(text: str, position: int, tokens: Collection[str]) -> str:
+    return max((token for token in tokens if text.startswith(token, position)), key=len, default="")
+
+
+def after_a_reply(render: Render, *later_roles: str) -> str:
+    """What the template writes there, in the shortest chat."""
+    turns = [("user", "?"), ("assistant", _MARK), *((role, "?") for role in later_roles)]
+    return render([{"role": role, "content": content} for role, content in turns]).partition(_MARK)[2]
+
+
+def thoughts_of(turn: dict[str, Any]) -> str:
+    return next((turn[key].strip() for key in _THOUGHTS if isinstance(turn.get(key), str) and turn[key]), "")
+
+
 def _by_prefixes(
-    text: str, messages: Messages, render: Render, eos: str
+    text: str, messages: Messages, render: Render, eos: str, added_tokens: Collection[str]
 ) -> Iterator[tuple[int, Span | None]]:
     """None for a reply that the template writes differently once other turns follow it."""
     turns = [number for number, message in enumerate(messages) if message["role"] == "assistant"]
@@ -42,6 +59,7 @@ def _by_prefixes(
     # What is rendered is `head`, then the messages from `first` on. In `text` those start at `position`.
     head: Messages = []
     lead, first, position, cuts = "", 0, 0, set(answers)
+    found_up_to = 0
 
     def placed(rendered: str) -> int | None:
         fits = rendered.startswith(lead) and text.startswith(rendered[len(lead) :], position)
@@ -60,9 +78,18 @@ def _by_prefixes(
             before = render([{"role": "assistant", "content": _MARK}]).partition(_MARK)[0]
         if (end := placed(after)) is not None and after.startswith(before):
             yield turn, (end - len(after) + len(before), end)
-        elif messages[turn].get("tool_calls"):
-            earliest = position + len(so_far) - len(lead)
-            yield turn, _call_span(text, messages[turn], earliest, before[len(so_far) :], eos)
+            found_up_to = end
+        elif calls := messages[turn].get("tool_calls"):
+            bare = render([*earlier, {"role": "assistant", "content": "", "tool_calls": calls}])
+            written = _from_the_first_name(bare[_past(before, bare, 0) :].rstrip(), calls)
+            last_words = text[:position][-_TURN_S_END:] if turn == first else so_far[-_TURN_S_END:]
+            around = last_words, before[len(so_far) :], written.removesuffix(eos)
+            start, end = _call_span(text, max(found_up_to, position), *around)
+            if messages[turn]["content"].rpartition("</think>")[2].strip() not in text[start:end]:
+                raise LoraGAError(_REWRITTEN_CALL)
+            # Some templates write eos only at the chat's end, and another token in its place.
+            found_up_to = end + len(token_at(text, end, (eos, *added_tokens))) * written.endswith(eos)
+            yield turn, (start, found_up_to)
         else:
             yield turn, None
 
@@ -72,21 +99,29 @@ def _by_marks(text: str, messages: Messages, turns: list[int], render: Render) -
     A search for the reply itself would find a short one in the turn's own header."""
     marked = list(messages)
     for turn in turns:
-        marked[turn] = messages[turn] | {"content": _MARK}
+        thoughts = {key: value for key in _THOUGHTS if isinstance(value := messages[turn].get(key), str)}
+        thoughts = {key: _marked_at_its_start(value) for key, value in thoughts.items()}
+        marked[turn] = messages[turn] | thoughts | {"content": _MARK}
     around, end = render(marked).split(_MARK), 0
     if len(around) != len(turns) + 1:
         raise LoraGAError(_REWRITTEN)
     for turn, (before, after) in zip(turns, pairwise(around), strict=True):
         # They differ where the template puts a reply's thoughts into its header.
-        start = _past(before, text, end)
+        header, _, rest = before.partition(_THOUGHTS_MARK)
+        start = _past(header, text, end)
+        content = _past(rest, text, start)
         if turn == turns[-1]:
             end = len(text) - len(after) if text.endswith(after) else -1
         else:
             reply = messages[turn]["content"].strip()
-            end = text.find(after[:_TURN_S_END], start + len(reply) * text.startswith(reply, start))
+            end = text.find(after[:_TURN_S_END], content + len(reply) * text.startswith(reply, content))
         if end < start:
             raise LoraGAError(_REWRITTEN)
         yield start, end
+
+
+def _marked_at_its_start(thoughts: str) -> str:
+    return re.sub(r"(?=\S)", _THOUGHTS_MARK, thoughts, count=1)
 
 
 def _past(expected: str, text: str, position: int) -> int:
@@ -94,10 +129,17 @@ def _past(expected: str, text: str, position: int) -> int:
     return position + len(commonprefix([expected, text[position : position + len(expected)]]))
 
 
-def _call_span(text: str, message: dict[str, Any], earliest: int, header: str, eos: str) -> Span:
-    """The calls follow the reply's text, in the template's own words."""
-    reply = message["content"].strip()
-    start = text.find(reply, earliest) if reply else _past(header, text, earliest)
-    if start < 0 or not eos or (end := text.find(eos, start + len(reply))) < 0:
-        raise LoraGAError("the chat template rewrites a tool call, so the prompts cannot be masked")
-    return start, end + len(eos)
+def _from_the_first_name(turn: str, calls: Any) -> str:
+    """A template writes this part of a turn with calls alike wherever it stands."""
+    first = calls[0] if isinstance(calls, list) and isinstance(calls[0], dict) else {}
+    return turn[max(0, turn.find(str(first.get("function", first).get("name")))) :]
+
+
+def _call_span(text: str, earliest: int, last_words: str, header: str, calls: str) -> Span:
+    """The turn starts after the last words of the one before it, and its header. The calls end it."""
+    calls_start = text.find(calls, earliest)
+    if not calls or calls_start < 0:
+        raise LoraGAError(_REWRITTEN_CALL)
+    found = text.rfind(last_words, max(0, earliest - len(last_words)), calls_start) if last_words else 0
+    start = calls_start if found < 0 else _past(header, text, found + len(last_words))
+    return start, calls_start + len(calls)

@@ -10,8 +10,8 @@ from loraga.statistics.batches import IGNORED_LABEL
 
 
 def encoded(job: Job, encoder: Encoder, examples: Iterable[Example]) -> Iterator[Tokens]:
-    """Once all have been read, it says how many have nothing left to learn."""
-    count, lost, first_lost = 0, 0, ""
+    """Once all have been read, it says how many were cut, and how many have nothing left to learn."""
+    count, lost, first_lost, cut = 0, 0, "", 0
     for example in examples:
         try:
             tokens = _tokens(job, encoder, example)
@@ -20,12 +20,16 @@ def encoded(job: Job, encoder: Encoder, examples: Iterable[Example]) -> Iterator
         count += 1
         if not learned(tokens):
             lost, first_lost = lost + 1, first_lost or example.where
+        elif max(map(len, tokens.values())) >= job.max_length:
+            cut += 1
         yield tokens
     cause = f"max_length={job.max_length} cuts off"
     if lost == count:
         raise LoraGAError(f"{job.source}: {cause} every response, or all have weight 0. Raise it.")
     if lost:
         warn(f"{cause} the whole response of {lost} rows, or all of it has weight 0; first {first_lost}.")
+    if cut:
+        warn(f"{cut} of {count} rows reach max_length={job.max_length}. What lies beyond it is not learned.")
 
 
 def learned(tokens: Tokens) -> list[int]:

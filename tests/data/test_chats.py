@@ -1,25 +1,34 @@
 """What a chat learns, against the tokenizer's own template and TRL's labels."""
 
+import re
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
+import trl
 from datasets import Dataset
+from tokenizers.processors import TemplateProcessing
 from trl import SFTConfig, SFTTrainer
 
 import loraga
 from loraga.data.encoding import Encoder
-from loraga.jobs.encoding import learned
+from loraga.data.examples import all_examples
+from loraga.jobs.encoding import encoded, learned
+from tests import tiny
 from tests.data.rows import (
     ANSWERED,
     ASKED,
+    CALL,
     CALLED,
     REPLY,
     TAGGED,
     TEMPLATE,
     TOOLS,
+    job_for,
     tokenizer,
     tokens_of,
     turn,
+    write,
 )
 from tests.trainers import QUIET
 
@@ -140,11 +149,12 @@ def test_tool_calls_fit_the_template_or_are_refused():
     unlearned = {"messages": [ASKED, CALLED[1] | {"weight": 0}, CALLED[2], ANSWERED]}
     assert (
         tokenizer().decode(learned(tokens_of(unlearned, TEMPLATE.replace("REPLY", "{{ m.content }}"))))
-        == "No."
+        == "No.</s>"
     )
     thinking = REWRITERS["opens its thoughts only to generate"]
     assert tokens_of(row, thinking) == tokens_of(row)
-    assert tokens_of(row | {"tools": [TOOLS[0]["function"]]}) == tokens_of(row | {"tools": TOOLS})
+    for column in ("tools", "functions"):
+        assert tokens_of(row | {column: [TOOLS[0]["function"]]}) == tokens_of(row | {"tools": TOOLS})
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, QUIRKS["thinks in the last turn"]], ids=["plain", "thinking"])
@@ -159,3 +169,95 @@ def test_encoding_is_linear_in_the_turns(template):
         return sum(counts)
 
     assert messages_rendered(200) < 2.1 * messages_rendered(100)
+
+
+def trl_s_tokenizer(family, eos):
+    """A real template, on a tokenizer of bytes that has its special tokens."""
+    template = (Path(trl.__file__).parent / "chat_templates" / f"{family}.jinja").read_text(encoding="utf-8")
+    made = tiny.tokenizer()
+    made.add_tokens(re.findall(r"<\|\w+\|?>|<\w+\|>", template), special_tokens=True)
+    made.add_special_tokens({"eos_token": eos})
+    made.chat_template = template
+    return made
+
+
+def calling(*cities, **more):
+    calls = [{"type": "function", "function": CALL | {"arguments": {"city": city}}} for city in cities]
+    return turn("assistant", "", tool_calls=calls, **more)
+
+
+def thinking(thoughts):
+    return {"reasoning_content": thoughts, "thinking": thoughts}
+
+
+FAMILIES = {
+    "gptoss": "<|return|>",
+    "olmo3_instruct": "<|endoftext|>",
+    "gemma4_v10": "<eos>",
+    "glm4_7": "<|endoftext|>",
+    "qwen3": "<|im_end|>",
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*last reply's reasoning")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_agent_s_chat_learns_its_calls_and_replies_and_nothing_else(family):
+    own = trl_s_tokenizer(family, FAMILIES[family])
+    messages = [
+        *(turn("user", "READ1"), turn("assistant", "LEARN1", **thinking("Easy. " * 20))),
+        *(turn("user", "READ2"), calling("LEARN2", **thinking("Look it up. " * 20)), turn("tool", "READ3")),
+        *(calling("LEARN3", **thinking("Again.")), turn("tool", "READ4")),
+        *(turn("assistant", "READ5", weight=0), turn("user", "READ6")),
+        turn("assistant", "LEARN5", **thinking("LEARN4")),
+    ]
+    tokens = Encoder(own, 10**6).chat(messages)
+    text, in_loss = own.decode(tokens["input_ids"]), own.decode(learned(tokens))
+    assert len(re.findall(r"READ\d", text)) == 6 and "READ" not in in_loss
+    assert re.findall(r"LEARN\d", in_loss) == re.findall(r"LEARN\d", text)
+    assert all(f"LEARN{number}" in text for number in (1, 2, 3, 5))
+    assert "<|im_start|>" not in in_loss and "<|assistant|>" not in in_loss
+
+
+def test_where_a_template_ends_no_reply_the_next_turn_s_token_does():
+    own = trl_s_tokenizer("glm4_7", "<|endoftext|>")
+    assert own.decode(learned(Encoder(own).chat([ASKED, ANSWERED]))).endswith("No.<|user|>")
+    assert own.decode(learned(Encoder(own).chat([ASKED, calling("Oslo")]))).endswith("<|observation|>")
+
+
+@pytest.mark.parametrize(("family", "role"), [("qwen3", "system"), ("gptoss", "developer")])
+def test_openai_s_roles_become_those_that_the_template_knows(family, role):
+    def tokens(first, result):
+        chat = [turn(first, "Be brief."), ASKED, calling("Oslo"), turn(result, "dry"), ANSWERED]
+        return Encoder(trl_s_tokenizer(family, FAMILIES[family]), 10**6).chat(chat)
+
+    assert tokens("developer", "function") == tokens(role, "tool")
+
+
+@pytest.mark.parametrize(
+    ("family", "reply", "part"),
+    [
+        ("deepseek_r1_distill", turn("assistant", "<think>Cloudless.</think>No."), "last reply's reasoning"),
+        ("qwen2_5", ANSWERED | thinking("Cloudless."), "last reply's reasoning"),
+        ("gptoss", calling("Oslo", "Bergen"), "a tool call"),
+        ("llama3_1", calling("Oslo") | {"content": "Looking."}, "text beside a tool call"),
+    ],
+)
+def test_what_a_template_leaves_out_is_named(family, reply, part, recwarn):
+    Encoder(trl_s_tokenizer("qwen3", "</s>"), 10**6).chat([turn("user", 'Rain?\n"Oslo" /think'), reply])
+    assert not any("leaves out" in str(each.message) for each in recwarn)
+    with pytest.warns(loraga.LoraGAWarning, match=part):
+        Encoder(trl_s_tokenizer(family, "</s>"), 10**6).chat([ASKED, reply])
+
+
+def test_a_start_token_that_is_written_out_comes_once():
+    own = tiny.tokenizer()
+    start = [("<s>", own.bos_token_id)]
+    own.backend_tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=start)
+    assert Encoder(own).text("<s>Rain.") == Encoder(own).text("Rain.")
+    assert Encoder(own).text("Rain.")["input_ids"][0] == own.bos_token_id
+
+
+def test_rows_that_are_cut_are_counted():
+    job = job_for(write([{"question": "Rain?", "answer": "No. " * count} for count in (1, 200, 300)]))
+    with pytest.warns(loraga.LoraGAWarning, match="2 of 3 rows reach max_length=512"):
+        list(encoded(job, Encoder(tokenizer()), all_examples(job.data)))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from datasets import Dataset, Features, Json, List
 
 import loraga
 from loraga.data.examples import all_examples, some_examples
@@ -48,6 +49,11 @@ def test_other_kinds_of_file():
         ("f.csv", "question,answer\na,b\nanswer,question\nd,c\n", "line 3: the header comes again"),
         ("h.csv", "question,answer,note\na,b,\nYes, or no?,No.,\n", "line 3: .* different numbers of cells"),
         ("i.csv", "question,answer,note\nYes, or no?,No.,\na,b,\n", "line 3: .* different numbers of cells"),
+        ("j.csv", "id,type,content\n1,text,Hello\n", "not a standard one. The columns are: 'id', 'type'"),
+        ("k.txt", '{"messages": []}', "holds JSON"),
+        ("l.json", '{"question": {"0": "a"}, "answer": {"0": "b"}}', 'orient="records"'),
+        ("m.jsonl", '{"messages": [], "label": false}', "a completion to avoid"),
+        ("n.jsonl", json.dumps({"prompt": "a", "completion": str([ANSWERED])}), "turns, written out as text"),
         ("g.jsonl", '{"prompt": "a", "completion": "b", "label": false}', "a completion to avoid"),
     ],
 )
@@ -141,3 +147,44 @@ def test_prose_that_names_a_column_is_no_table():
 def test_padding_is_dropped_outside_quotation_marks_only():
     Path("rows.csv").write_text('question, answer\n Indent it. , "    print(""a"")\n"\n')
     assert pairs_in("rows.csv") == [("Indent it.", '    print("a")\n')]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "Text\nquestion;answer\na;b\n"),
+        ("b.csv", "Conversations,\nquestion,answer\na,b\n"),
+        ("c.txt", "My FAQ\t\nquestion\tanswer\na\tb\n"),
+        ("d.json", '{"schema": {"fields": [{"name": "a\\"b"}]}, "data": [{"question": "a", "answer": "b"}]}'),
+    ],
+)
+def test_what_stands_above_the_rows_is_passed_over(name, text):
+    Path(name).write_text(text)
+    assert pairs_in(name) == [("a", "b")]
+
+
+def test_joined_files_may_have_nested_keys_after_their_rows():
+    Path("a.json").write_text('{"data": [{"question": "a", "answer": "b"}], "about": {"v": [1]}}\n' * 2)
+    assert pairs_in("a.json") == [("a", "b")] * 2
+
+
+def test_a_lone_column_s_rows_may_name_a_layout():
+    Path("a.csv").write_text("Export, 2024\nid,text\n1,messages\n")
+    Path("b.csv").write_text("text\nmessages\nsound|text\n")
+    found = [each.text for each in all_examples(job_for("a.csv", "b.csv").data)]
+    assert found == ["messages", "messages", "sound|text"]
+
+
+@pytest.mark.parametrize("path", ["set/train.parquet", "set"])
+@pytest.mark.parametrize("as_json", [False, True], ids=["structs", "json"])
+@pytest.mark.filterwarnings("ignore:Parquet gives all tool calls")
+def test_a_call_in_parquet_keeps_its_own_arguments(path, as_json):
+    def chat(**arguments):
+        call = {"type": "function", "function": {"name": "forecast", "arguments": arguments}}
+        return {"messages": [turn("user", "Rain?"), turn("assistant", "", tool_calls=[call])]}
+
+    rows = [chat(city="Oslo"), chat(days=5)]
+    Path("set").mkdir()
+    features = Features({"messages": List(Json())}) if as_json else None
+    Dataset.from_list(rows, features).to_parquet("set/train.parquet")
+    assert [{"messages": each.messages} for each in all_examples(job_for(path).data)] == rows

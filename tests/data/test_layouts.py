@@ -40,6 +40,18 @@ SAME_AS = {
         {"messages": [ASKED, ANSWERED | {"train": False}, ASKED, ANSWERED]},
         [ASKED, ANSWERED | {"weight": 0}, ASKED, ANSWERED],
     ),
+    "ms-swift's flag, and one as a spreadsheet has it": (
+        {"messages": [ASKED, ANSWERED | {"loss": False}, ASKED, ANSWERED | {"Train": "FALSE"}, ANSWERED]},
+        [ASKED, ANSWERED | {"weight": 0}, ASKED, ANSWERED | {"weight": 0}, ANSWERED],
+    ),
+    "ShareGPT with OpenAI's calls": (
+        {"conversations": [ASKED, {"from": "gpt", "value": "", "tool_calls": CALLED[1]["tool_calls"]}]},
+        CALLED[:2],
+    ),
+    "a system column in parts": (
+        {"messages": [ASKED, ANSWERED], "system": [{"text": "Be brief."}]},
+        [turn("system", "Be brief."), ASKED, ANSWERED],
+    ),
     "an empty call": (
         {"messages": [ASKED, ANSWERED | {"function_call": ""}], "system": {}},
         [ASKED, ANSWERED],
@@ -76,6 +88,8 @@ def test_a_reply_under_another_role_is_not_left_out_in_silence(odd):
         ({"question": "Rain?", "answer": None, "text": "Id 7"}, {}, "'question' is left out"),
         ({"prompt": "Rain?", "response": "No.", "input": "In Oslo."}, {}, "'input' is left out"),
         ({"messages": [ASKED, turn("assistant", " ")]}, {}, "turn is empty"),
+        ({"text": "Rain?", "output": "No."}, {}, "'output' is left out"),
+        ({"messages": [ASKED, ANSWERED, ASKED], "chosen": "No."}, {}, "'chosen' is left out"),
         ({"text": "A line."}, {"split": "test"}, "no splits"),
     ],
 )

@@ -6,6 +6,8 @@ writes; pyarrow and `datasets` give each column one type, and so change values.
 
 import json
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -14,9 +16,8 @@ from loraga.data.textfiles import NOT_TEXT, open_text
 from loraga.errors import LoraGAError
 
 _SPACE = re.compile(r"[\s\ufeff]*")
-_FLAT_ENTRY = r'\s*"[^"]*"\s*:\s*(?:"[^"]*"|[\w.+-]+)\s*'
-_WRAPPER = re.compile(rf'\{{(?:{_FLAT_ENTRY},)*\s*"data"\s*:\s*(?=\[\s*\{{)')
-_WRAPPER_S_END = re.compile(rf"(?:,{_FLAT_ENTRY})*\}}")
+_KEY = re.compile(r'[{,]\s*"((?:[^"\\]|\\.)*)"\s*:\s*')
+_ROWS = re.compile(r"\[\s*\{")
 
 
 class Number(str):
@@ -39,7 +40,7 @@ def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
         text = _Text(file, path)
         wrapped = may_be_wrapped and "data" not in map(folded, columns)
         while text.peek():  # files may have been joined
-            wrapped = wrapped and text.take(_WRAPPER)  # all are, or none is
+            wrapped = wrapped and text.take_entries(before="data", without=columns)  # all are, or none is
             if not text.take("["):
                 yield text.row()
                 continue
@@ -47,7 +48,7 @@ def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
                 yield text.row()
                 if not text.take(",") and text.peek() != "]":
                     raise LoraGAError(f"{text.where()}: not valid JSON: expected ',' or ']'.")
-            if wrapped and not (text.peek() and text.take(_WRAPPER_S_END)):
+            if wrapped and not text.take_entries():
                 return  # what is left belongs to the wrapper's other keys
 
 
@@ -72,6 +73,20 @@ class _Text:
         if isinstance(what, str):
             return self.peek() == what and self._move_to(self._at + 1)
         return bool(match := what.match(self._text, self._at)) and self._move_to(match.end())  # type: ignore[union-attr]
+
+    def take_entries(self, before: str | None = None, without: Iterable[str] = ()) -> bool:
+        """An object's, up to the rows under the key `before`, or else to its end. Only within the window."""
+        self.peek()
+        at, names_of_a_row = self._at, set(map(folded, without))
+        with suppress(ValueError, RecursionError):
+            while key := _KEY.match(self._text, at):
+                if key[1] == before and _ROWS.match(self._text, key.end()):
+                    return self._move_to(key.end())
+                if folded(key[1]) in names_of_a_row and self._text.startswith("[", key.end()):
+                    return False
+                end = self._decoder.raw_decode(self._text, key.end())[1]
+                at = _SPACE.match(self._text, end).end()  # type: ignore[union-attr]
+        return before is None and self._text.startswith("}", at) and self._move_to(at + 1)
 
     def row(self) -> Row:
         self.peek()

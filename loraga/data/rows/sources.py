@@ -1,16 +1,15 @@
 """Choosing the reader for a path, and the formats that need no help."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-
+from loraga.data.rows.arrow import as_written
 from loraga.data.rows.jsonfiles import json_rows
 from loraga.data.rows.row import MOST_ROW_CHARACTERS, Row, Rows, too_long
-from loraga.data.rows.tables import starts_with_header, table_rows
+from loraga.data.rows.tables import has_a_header, table_rows
 from loraga.data.spec import Data
 from loraga.data.textfiles import open_text
 from loraga.errors import LoraGAError, import_extra, listed, warn
@@ -28,10 +27,10 @@ def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
         suffix = _suffix(path := Path(name))
         if suffix in (".jsonl", ".ndjson", ".json"):
             yield from json_rows(path, list(chain(*layouts)), may_be_wrapped=suffix == ".json")
-        elif suffix in (".csv", ".tsv") or (suffix == ".txt" and starts_with_header(path, layouts)):
+        elif suffix in (".csv", ".tsv") or (suffix == ".txt" and has_a_header(path, layouts)):
             yield from table_rows(path, layouts, data.quoting, tabs=suffix != ".csv")
         elif suffix == ".txt":
-            yield from _lines(path)
+            yield from _lines(path, layouts)
         elif suffix == ".parquet":
             yield from _parquet_rows(path)
         elif path.is_file():
@@ -73,11 +72,14 @@ def _loading(name: str) -> Iterator[None]:
         raise LoraGAError(f"{name}: not a data file, nor a data set that loads: {error}") from error
 
 
-def _lines(path: Path) -> Rows:
+def _lines(path: Path, layouts: list[list[str]]) -> Rows:
+    json_row = re.compile(rf'\s*{{\s*"({"|".join(map(re.escape, chain(*layouts)))})"\s*:')
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MOST_ROW_CHARACTERS + 1), ""), start=1):
             if len(line) > MOST_ROW_CHARACTERS:
                 raise too_long(f"{path}, line {number}")
+            if number == 1 and len(layouts) > 1 and json_row.match(line):
+                raise LoraGAError(f"{path} holds JSON. Rename it to .jsonl, or set data.text to 'text'.")
             if line.strip():
                 yield Row(f"{path}, line {number}", {"text": line.removesuffix("\n")})
 
@@ -87,7 +89,7 @@ def _parquet_rows(path: Path) -> Rows:
     try:
         with parquet.ParquetFile(path) as file:
             rows = chain.from_iterable(batch.to_pylist() for batch in file.iter_batches(batch_size=16))
-            for number, row in enumerate(_with_short_floats(rows, file.schema_arrow), start=1):
+            for number, row in enumerate(as_written(rows, file.schema_arrow, decode=True), start=1):
                 yield Row(f"{path}, row {number}", row)
     except (OSError, ValueError) as error:
         raise LoraGAError(f"{path}: cannot be read as Parquet: {error}") from error
@@ -98,13 +100,5 @@ def _hub_rows(name: str, data: Data) -> Rows:
     with _loading(name):
         rows = datasets.load_dataset(name, data.name, split=data.split, streaming=True)
         schema = rows.features.arrow_schema if rows.features else []
-        for number, row in enumerate(_with_short_floats(rows, schema), start=1):
+        for number, row in enumerate(as_written(rows, schema, decode=False), start=1):
             yield Row(f"{name}, row {number}", row)
-
-
-def _with_short_floats(rows: Iterable[dict[str, Any]], schema: Any) -> Iterator[dict[str, Any]]:
-    """Arrow widens a float32 for Python, so a score of 3.8 would be learnt as 3.799999952316284."""
-    types = {"float": np.float32, "halffloat": np.float16}
-    narrow = {field.name: types[str(field.type)] for field in schema if str(field.type) in types}
-    for row in rows:
-        yield row | {name: float(str(kind(row[name]))) for name, kind in narrow.items() if row[name]}

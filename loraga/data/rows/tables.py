@@ -13,6 +13,7 @@ from loraga.errors import LoraGAError
 
 MOST_LINES_ABOVE_HEADER = 20
 DELIMITERS = (",", ";", "\t", "|")
+_NAME = re.compile(r"[^\W\d][\w .-]{0,40}")
 _UNQUOTE = "If they are part of the text, set data.quoting to false."
 
 
@@ -82,12 +83,17 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
             yield Row(where, by_name(zip(header, cells, strict=False)))
 
 
-def starts_with_header(path: Path, layouts: list[list[str]]) -> bool:
-    """Spreadsheets save a table as .txt too. One word between commas may be prose."""
+def has_a_header(path: Path, layouts: list[list[str]]) -> bool:
+    """Spreadsheets save a table as .txt too. One word between commas may be prose, and so may a later line
+    that has no tab."""
     with open_text(path) as file:
-        line = file.read(MOST_ROW_CHARACTERS).lstrip().partition("\n")[0]
-    names = {folded(cell).strip('"') for cell in re.split(f"[{''.join(DELIMITERS)}]", line)}
-    return any(names >= set(map(folded, each)) for each in layouts if len(each) > 1 or "\t" in line)
+        first, *later = file.read(MOST_ROW_CHARACTERS).lstrip().split("\n")[: MOST_LINES_ABOVE_HEADER + 1]
+
+    def is_header(line: str) -> bool:
+        names = {folded(cell).strip('"') for cell in re.split(f"[{''.join(DELIMITERS)}]", line)}
+        return any(names >= set(map(folded, each)) for each in layouts if len(each) > 1 or "\t" in line)
+
+    return is_header(first) or any(is_header(line) for line in later if "\t" in line)
 
 
 def _unpadded(cells: list[str], written: str) -> list[str]:
@@ -123,19 +129,29 @@ def _find_header(
     top: list[str], path: Path, layouts: list[list[str]], style: dict[str, Any], tabs: bool
 ) -> tuple[int, str, list[str]]:
     """The line, delimiter and cells of the first row that comes closest to having a layout's columns."""
-    wanted, candidates = [set(map(folded, columns)) for columns in layouts], []
+    wanted = [set(map(folded, columns)) for columns in layouts]
+    candidates: list[tuple[tuple[float, ...], int, str, list[str]]] = []
+    headed: set[tuple[str, int]] = set()  # the delimiters and widths of the rows of names so far
     for number, line in enumerate(top, start=1):
         if len(line) > MOST_ROW_CHARACTERS:
             raise too_long(f"{path}, line {number}")
         if not line.strip("".join(DELIMITERS) + " \n") or line.lower().startswith("sep="):
             continue
+        is_matched = bool(candidates) and max(candidates)[0][1] == 1
         for delimiter in DELIMITERS:
             cells = next(csv.reader([line.replace("\0", "")], delimiter=delimiter, **style))
             cells = [re.sub(r'^(\s+)"(.*)"\s*$', r"\1\2", cell) for cell in cells]
-            share = max(len(columns & set(map(folded, cells))) / len(columns) for columns in wanted)
+            # Under another header, one word such as "text" is only a cell.
+            least = 2 if is_matched or (delimiter, len(cells)) in headed else 1
+            found = [(len(columns & set(map(folded, cells))), len(columns)) for columns in wanted]
+            share = max(count / size * (count >= least) for count, size in found)
+            may_be_a_title = sum(map(bool, cells)) == 1
+            if len(cells) > 1 and all(map(_NAME.fullmatch, cells[1:])):
+                headed.add((delimiter, len(cells)))
             is_usual = delimiter == ("\t" if tabs else ",")
-            candidates.append(((share, -number, len(cells), is_usual), number, delimiter, cells))
-        if max(candidates)[0][0] == 1:
+            is_sure = share == 1 and not may_be_a_title
+            candidates.append(((is_sure, share, -number, len(cells), is_usual), number, delimiter, cells))
+        if max(candidates)[0][0]:
             break
     if not candidates:
         raise LoraGAError(f"{path}: the file has no header and no rows.")
