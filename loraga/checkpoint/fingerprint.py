@@ -5,13 +5,15 @@ import statistics
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from loraga.errors import LoraGAError, listed
+from loraga.errors import LoraGAError, listed, warn
 
 ENTRIES = 16
 # Relative distances. bf16 rounds by up to 0.004. 4-bit weights are off by 0.1 to 0.2, and unrelated
 # weights by 1.4.
 ROUNDING_TOLERANCE = 0.01
 QUANTISATION_TOLERANCE = 0.5
+# Of one entry, after any casts: relative, and absolute for fp16's smallest step.
+CAST_ERRORS = {"rel_tol": 2**-7, "abs_tol": 2**-23}
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,10 @@ class Sample:
         # The floor keeps fp16's coarse steps near zero from counting as a difference.
         size = max(math.hypot(*self.values), math.hypot(*other.values), 1e-4)
         return math.dist(self.values, other.values) / size
+
+    def may_be_a_cast_of(self, other: "Sample") -> bool:
+        pairs = zip(self.values, other.values, strict=True)
+        return self.quantised or other.quantised or all(math.isclose(*pair, **CAST_ERRORS) for pair in pairs)
 
 
 def sample_positions(height: int, width: int) -> tuple[list[int], int]:
@@ -64,4 +70,12 @@ def check_same_base(recorded: dict[str, Sample], found: dict[str, Sample], what:
         raise LoraGAError(
             f"{what} was made for another base model: the weights differ in {listed(different, 3)}. "
             "Load the original base model; another dtype or a quantised copy will do."
+        )
+    # No refusal, since merging and unmerging leave as much.
+    if changed := [
+        name for name in recorded if name in found and not recorded[name].may_be_a_cast_of(found[name])
+    ]:
+        warn(
+            f"{what} was made for a base whose weights differ a little in {listed(changed, 3)}, by more than "
+            "another dtype explains. If an adapter had been merged into that base, use the merged model."
         )

@@ -1,3 +1,4 @@
+import copy
 import json
 import os
 import shutil
@@ -130,6 +131,17 @@ def test_another_model_is_refused(make, message, run, tmp_path):
     model = make()
     with oracle.unchanged(model), pytest.raises(loraga.LoraGAError, match=message):
         loraga.resume(model, tmp_path / "run")
+
+
+def test_a_base_that_lacks_a_small_merged_adapter_is_told_from_a_cast_one(tmp_path, recwarn):
+    merged = tiny.llama()
+    weight = merged.model.layers[0].self_attn.q_proj.weight.data
+    weight += 0.004 * weight.std() * torch.randn_like(weight)
+    tiny.initialised(copy.deepcopy(merged)).save_pretrained(tmp_path)
+    loraga.resume(merged.half().bfloat16(), tmp_path)
+    assert not any("differ a little" in str(each.message) for each in recwarn)
+    with pytest.warns(loraga.LoraGAWarning, match="differ a little in model.layers.0.self_attn.q_proj,"):
+        loraga.resume(tiny.llama(), tmp_path)
 
 
 def test_a_trainer_folder_gives_its_newest_complete_checkpoint(batches, tmp_path):
