@@ -107,7 +107,7 @@ class WhitenedAdam(torch.optim.Optimizer):
         return [parameter for group in self.param_groups for parameter in group["params"]]
 
     def _start_states(self) -> None:
-        new = [p for p in self._parameters() if p.requires_grad and not self.state.get(p)]
+        new = [p for p in self._parameters() if _trains(p) and not self.state.get(p)]
         if not new or all(parameter.grad is None for parameter in new):
             return
         known = self._coordinates()
@@ -118,6 +118,11 @@ class WhitenedAdam(torch.optim.Optimizer):
             zeros = torch.zeros_like(parameter, dtype=torch.promote_types(parameter.dtype, torch.float32))
             self.state[parameter] = {"step": 0, "exp_avg": zeros, "exp_avg_sq": zeros.clone()}
             self.state[parameter] |= known.get(parameter, {})
+
+
+def _trains(parameter: Tensor) -> bool:
+    """It may have been frozen since the backward pass."""
+    return parameter.requires_grad or parameter.grad is not None
 
 
 def _clip(stacks: list[Stack], gradients: list[Tensor], most: float | None) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from loraga.adapter.whitening import Whitening
-from loraga.errors import LoraGAError
+from loraga.errors import LoraGAError, warn
 from loraga.maths.halves import SIDES, Side
 from loraga.maths.whitening import Whitener
 from loraga.model.subject import Subject, initialised_config, open_subject
@@ -71,6 +71,8 @@ def create_optimizer(
     }
     optimizer: torch.optim.Optimizer
     if subject.config.record.split:
+        if weight_decay:
+            warn("Weight decay shrinks LoRA-GA's A and B but not their offset, so it spoils the base model.")
         optimizer = torch.optim.AdamW(by_kind, **options)
     else:
         check_has_whitening(subject)

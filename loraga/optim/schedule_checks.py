@@ -15,6 +15,7 @@ from loraga.optim.timing import WARMUP
 PATIENCE = round(1 / WARMUP) + 2
 # A resumed run's schedule jumps once, and so does one whose gradient scaler skips a step.
 JUMPS_IN_A_ROW = 4
+MOST_ABOVE_THE_PEAK = 2
 
 
 class ScheduleChecks:
@@ -25,7 +26,7 @@ class ScheduleChecks:
         self._first, self._peak = schedule.get_last_lr()[0], schedule.base_lrs[0]
         self._early_rates: list[float] = []
         self._positions: deque[int] = deque(maxlen=JUMPS_IN_A_ROW + 1)
-        self._open = [self._stays_at_the_first_rate, self._runs_ahead, self._has_ended]
+        self._open = [self._stays_at_the_first_rate, self._runs_ahead, self._has_ended, self._outruns_a]
 
     def __call__(self, *_: Any) -> None:
         for check in list(self._open):
@@ -58,6 +59,17 @@ class ScheduleChecks:
             "each process: make the Accelerator with step_scheduler_with_optimizer=False, and step the "
             "schedule when accelerator.sync_gradients is true. Give create_optimizer the steps that one "
             "process takes."
+        )
+
+    def _outruns_a(self) -> str | None:
+        """A's rate is a multiple of B's that was worked out for the peak."""
+        group = self._schedule.optimizer.param_groups[0]
+        rate, rise = float(group["lr"]), group.get("rise", 1)
+        if group.get("pace", 1) <= rise or rate <= MOST_ABOVE_THE_PEAK * self._peak * rise:
+            return None
+        return (
+            f"The rate is {rate:.2g}, above the peak of {self._peak:.2g} that create_optimizer knew of, and "
+            f"A's is {group['pace'] / rise:.2g} times higher still. Give your peak to create_optimizer as lr."
         )
 
     def _has_ended(self) -> str | None:

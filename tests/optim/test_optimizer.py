@@ -269,3 +269,25 @@ def test_factors_that_are_held_still_at_first_get_their_whitening_later(batches,
         tiny.train_with(model, batches, optimizer, schedule)
     assert all("basis" in optimizer.state[factor] for factor in factors)
     assert not [each for each in recwarn if each.category is loraga.LoraGAWarning]
+
+
+def test_a_factor_may_be_frozen_between_the_first_backward_pass_and_the_step(batches):
+    models = [tiny.initialised(recipe="whitened") for _ in range(2)]
+    for model, stays_trainable in zip(models, (True, False), strict=True):
+        optimizer, _ = loraga.create_optimizer(model, 4)
+        model(**batches[0]).loss.backward()
+        optimizer.param_groups[0]["params"][1].requires_grad_(stays_trainable)
+        optimizer.step()
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+def test_weight_decay_is_warned_of_where_there_is_an_offset():
+    with pytest.warns(loraga.LoraGAWarning, match="Weight decay"):
+        loraga.create_optimizer(tiny.initialised(), 4, weight_decay=0.01)
+
+
+def test_a_rate_that_is_set_far_above_the_peak_is_warned_of_since_a_s_is_a_multiple():
+    optimizer, _ = loraga.create_optimizer(tiny.initialised(recipe="whitened"), 100, lr=1e-5)
+    optimizer.param_groups[0]["lr"] = 1e-3
+    with pytest.warns(loraga.LoraGAWarning, match="Give your peak to create_optimizer as lr"):
+        optimizer.step()
