@@ -56,7 +56,7 @@ def _decoded(value: Any, column: str) -> Any:
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     speaker = as_text(turn["from"], "from").lower()
-    rest = {key: turn[key] for key in turn if key not in ("from", "value")}
+    rest = {key: turn[key] for key in turn if key not in ("from", "value", "function_call")}
     if speaker == "function_call":
         calls = _decoded(turn.get("value"), "value")
         calls = list(map(wrapped, calls if isinstance(calls, list) else [calls]))
@@ -69,6 +69,8 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
     rest = with_numbers({key: value for key, value in turn.items() if value is not None and key != "content"})
     if rest.get("weight", 1) not in (0, 1):
         raise LoraGAError(f"a turn's weight must be 0 or 1, not {rest['weight']!r:.40}.")
+    if rest.get("tool_calls"):
+        rest["tool_calls"] = _decoded(rest["tool_calls"], "tool_calls")
     if rest.get("function_call"):  # OpenAI's older form
         rest.setdefault("tool_calls", [wrapped(rest["function_call"])])
     rest, content = with_arguments_as_mappings(rest), turn.get("content")
@@ -84,6 +86,8 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _text_part(part: Any) -> str:
+    if isinstance(part, str):
+        return as_text(part, "text")
     if not isinstance(part, dict) or part.get("type", "text") != "text":
         kind = part.get("type") if isinstance(part, dict) else part
         raise LoraGAError(f"a turn has a part of type {kind!r:.40}, and the command line reads only text.")

@@ -14,6 +14,8 @@ from loraga.errors import LoraGAError, listed, warn
 _PLACEHOLDER = re.compile(r"\{(\w[\w .-]*)\}")
 _BRACES = re.compile(r"\{([^{}]+)\}")  # with anything else inside they are text, unless that names a column
 _TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")  # as JSON or Python prints them
+# An answer may well be JSON of another kind.
+_REPLY = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']\s*:\s*["'](assistant|gpt)["']""")
 # Columns that usually hold a part of what is asked.
 _OF_THE_PROMPT = ("prompt", "instruction", "question", "input", "context", "history", "system_prompt")
 _OF_THE_RESPONSE = ("completion", "response", "output", "answer", "chosen", "labels")
@@ -126,8 +128,9 @@ def _by_keys(data: Data, row: Row) -> Example:
         )
         return _chat(row, asked + reply)
     question, answer = _filled(prompt, row), _filled(response, row)
-    for key, column, value in (("prompt", prompt, question), ("response", response, answer)):
-        if not is_template(column) and _TURNS.match(value):
+    sides = ("prompt", prompt, _TURNS.match(question)), ("response", response, _REPLY.match(answer))
+    for key, column, holds_turns in sides:
+        if holds_turns and not is_template(column):
             raise LoraGAError(
                 f"{column!r} holds a chat's turns, written out as text. Save the rows as JSON Lines, with "
                 f"lists. If it is meant as text, name both columns, with data.{key} as '{{{column}}}'."
@@ -142,7 +145,9 @@ def _chat(row: Row, messages: list[dict[str, Any]]) -> Example:
         raise LoraGAError("it has no message with the role 'assistant', so nothing to learn from.")
     if isinstance(system := row.get("system"), str | list) and system and messages[0]["role"] != "system":
         messages = [_turn("system", read_content(system, "system")), *messages]
-    tools = read_tools(row.get("tools")) or read_tools(row.get("functions"))  # OpenAI's older name
+    tools = read_tools(row.get("tools"))
+    if tools is None and str(row.get("functions")).lstrip("[ \n").startswith("{"):  # OpenAI's older name
+        tools = read_tools(row["functions"])
     return Example(row.where, messages=messages, tools=tools)
 
 

@@ -11,6 +11,7 @@ from itertools import pairwise
 from os.path import commonprefix
 from typing import Any
 
+from loraga.data.toolcalls import renamed
 from loraga.errors import LoraGAError
 
 Messages = list[dict[str, Any]]
@@ -79,13 +80,12 @@ def _by_prefixes(
         if (end := placed(after)) is not None and after.startswith(before):
             yield turn, (end - len(after) + len(before), end)
             found_up_to = end
-        elif calls := messages[turn].get("tool_calls"):
-            bare = render([*earlier, {"role": "assistant", "content": "", "tool_calls": calls}])
-            written = _from_the_first_name(bare[_past(before, bare, 0) :].rstrip(), calls)
+        elif written := _written_calls(earlier, messages[turn], render):
             last_words = text[:position][-_TURN_S_END:] if turn == first else so_far[-_TURN_S_END:]
             around = last_words, before[len(so_far) :], written.removesuffix(eos)
             start, end = _call_span(text, max(found_up_to, position), *around)
-            if messages[turn]["content"].rpartition("</think>")[2].strip() not in text[start:end]:
+            reply = messages[turn]["content"].rpartition("</think>")[2].strip()
+            if reply not in text[start:end] or not after.rstrip().endswith(written):
                 raise LoraGAError(_REWRITTEN_CALL)
             # Some templates write eos only at the chat's end, and another token in its place.
             found_up_to = end + len(token_at(text, end, (eos, *added_tokens))) * written.endswith(eos)
@@ -129,10 +129,13 @@ def _past(expected: str, text: str, position: int) -> int:
     return position + len(commonprefix([expected, text[position : position + len(expected)]]))
 
 
-def _from_the_first_name(turn: str, calls: Any) -> str:
-    """A template writes this part of a turn with calls alike wherever it stands."""
-    first = calls[0] if isinstance(calls, list) and isinstance(calls[0], dict) else {}
-    return turn[max(0, turn.find(str(first.get("function", first).get("name")))) :]
+def _written_calls(earlier: Messages, turn: dict[str, Any], render: Render) -> str:
+    """From the first one's name to the turn's end, which a template writes alike wherever the turn stands."""
+    if not (calls := turn.get("tool_calls")):
+        return ""
+    bare = {"role": "assistant", "content": "", "tool_calls": calls}
+    chat = render([*earlier, bare])
+    return chat[_past(render([*earlier, renamed(bare, _MARK)]), chat, 0) :].rstrip()
 
 
 def _call_span(text: str, earliest: int, last_words: str, header: str, calls: str) -> Span:

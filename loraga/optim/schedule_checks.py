@@ -65,10 +65,11 @@ class ScheduleChecks:
         """A's rate is a multiple of B's that was worked out for the peak."""
         group = self._schedule.optimizer.param_groups[0]
         rate, rise = float(group["lr"]), group.get("rise", 1)
-        if group.get("pace", 1) <= rise or rate <= MOST_ABOVE_THE_PEAK * self._peak * rise:
+        peak = self._schedule.base_lrs[0]  # a checkpoint may have brought its own
+        if group.get("pace", 1) <= rise or rate <= MOST_ABOVE_THE_PEAK * peak * rise:
             return None
         return (
-            f"The rate is {rate:.2g}, above the peak of {self._peak:.2g} that create_optimizer knew of, and "
+            f"The rate is {rate:.2g}, above the peak of {peak:.2g} that create_optimizer knew of, and "
             f"A's is {group['pace'] / rise:.2g} times higher still. Give your peak to create_optimizer as lr."
         )
 

@@ -218,6 +218,18 @@ def test_an_agent_s_chat_learns_its_calls_and_replies_and_nothing_else(family):
     assert "<|im_start|>" not in in_loss and "<|assistant|>" not in in_loss
 
 
+@pytest.mark.parametrize(("family", "name"), [("qwen3", "think"), ("lfm2_2_5_v4", "search")])
+def test_a_tool_s_name_may_be_a_word_of_the_template_or_the_prompt(family, name):
+    call = turn("assistant", "", tool_calls=[{"type": "function", "function": CALL | {"name": name}}])
+    first = [ASKED, ANSWERED | thinking("Easy."), turn("user", f"Please {name} READ.")]
+    own = trl_s_tokenizer(family, "<|im_end|>")
+    tokens = Encoder(own, 10**6).chat(
+        [*first, call | thinking("Hm."), turn("tool", "READ"), ANSWERED, *first[:2]]
+    )
+    in_loss = own.decode(learned(tokens))
+    assert "days" in in_loss and "READ" not in in_loss
+
+
 def test_where_a_template_ends_no_reply_the_next_turn_s_token_does():
     own = trl_s_tokenizer("glm4_7", "<|endoftext|>")
     assert own.decode(learned(Encoder(own).chat([ASKED, ANSWERED]))).endswith("No.<|user|>")

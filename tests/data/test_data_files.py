@@ -168,6 +168,28 @@ def test_joined_files_may_have_nested_keys_after_their_rows():
     assert pairs_in("a.json") == [("a", "b")] * 2
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "count"),
+    [
+        ("a.txt", "One\n\tShe checked her mail, messages, and calendar.\ntext\ttexte\n", 3),
+        ("b.csv", 'text\nOne\n"Make a table:\nquestion,answer\n2+2,4"\n', 2),
+        ("c.json", '{"tags": ["x"], "text": "One", "data": [{"text": "A passage"}]}', 1),
+    ],
+)
+def test_what_only_looks_like_a_header_or_a_wrapper_is_text(name, text, count):
+    Path(name).write_text(text)
+    texts = [each.text for each in all_examples(job_for(name).data)]
+    assert texts[0] == "One" and len(texts) == count
+
+
+@pytest.mark.parametrize("kind", [pyarrow.string(), pyarrow.json_()], ids=str)
+def test_an_answer_in_json_is_text(kind):
+    answer = '[{"role": "CEO"}]'
+    table = pyarrow.table({"question": ["Who?"], "answer": pyarrow.array([answer], kind)})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    assert pairs_in("a.parquet") == [("Who?", answer)]
+
+
 def test_a_lone_column_s_rows_may_name_a_layout():
     Path("a.csv").write_text("Export, 2024\nid,text\n1,messages\n")
     Path("b.csv").write_text("text\nmessages\nsound|text\n")

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -35,12 +36,12 @@ def with_numbers(value: Any) -> Any:
     return json.loads(value) if isinstance(value, Number) else value
 
 
-def json_rows(path: Path, columns: list[str], *, may_be_wrapped: bool) -> Rows:
+def json_rows(path: Path, layouts: list[list[str]], *, may_be_wrapped: bool) -> Rows:
     with open_text(path) as file:
         text = _Text(file, path)
-        wrapped = may_be_wrapped and "data" not in map(folded, columns)
+        wrapped = may_be_wrapped and "data" not in map(folded, chain(*layouts))
         while text.peek():  # files may have been joined
-            wrapped = wrapped and text.take_entries(before="data", without=columns)  # all are, or none is
+            wrapped = wrapped and text.take_entries(before="data", layouts=layouts)  # all are, or none is
             if not text.take("["):
                 yield text.row()
                 continue
@@ -74,15 +75,17 @@ class _Text:
             return self.peek() == what and self._move_to(self._at + 1)
         return bool(match := what.match(self._text, self._at)) and self._move_to(match.end())  # type: ignore[union-attr]
 
-    def take_entries(self, before: str | None = None, without: Iterable[str] = ()) -> bool:
-        """An object's, up to the rows under the key `before`, or else to its end. Only within the window."""
+    def take_entries(self, before: str | None = None, layouts: Iterable[list[str]] = ()) -> bool:
+        """An object's, up to the rows under the key `before`, or else to its end. Only within the window,
+        and not if they are those of a layout, which makes the object a row."""
         self.peek()
-        at, names_of_a_row = self._at, set(map(folded, without))
+        at, keys = self._at, set()
         with suppress(ValueError, RecursionError):
             while key := _KEY.match(self._text, at):
                 if key[1] == before and _ROWS.match(self._text, key.end()):
                     return self._move_to(key.end())
-                if folded(key[1]) in names_of_a_row and self._text.startswith("[", key.end()):
+                keys.add(folded(key[1]))
+                if any(keys.issuperset(map(folded, columns)) for columns in layouts):
                     return False
                 end = self._decoder.raw_decode(self._text, key.end())[1]
                 at = _SPACE.match(self._text, end).end()  # type: ignore[union-attr]

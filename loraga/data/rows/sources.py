@@ -26,7 +26,7 @@ def read_rows(data: Data, layouts: list[list[str]]) -> Rows:
     for name in chain.from_iterable(_files_of_split(name, data) or [name] for name in data.path):
         suffix = _suffix(path := Path(name))
         if suffix in (".jsonl", ".ndjson", ".json"):
-            yield from json_rows(path, list(chain(*layouts)), may_be_wrapped=suffix == ".json")
+            yield from json_rows(path, layouts, may_be_wrapped=suffix == ".json")
         elif suffix in (".csv", ".tsv") or (suffix == ".txt" and has_a_header(path, layouts)):
             yield from table_rows(path, layouts, data.quoting, tabs=suffix != ".csv")
         elif suffix == ".txt":

@@ -84,16 +84,16 @@ def table_rows(path: Path, layouts: list[list[str]], quoting: bool, *, tabs: boo
 
 
 def has_a_header(path: Path, layouts: list[list[str]]) -> bool:
-    """Spreadsheets save a table as .txt too. One word between commas may be prose, and so may a later line
-    that has no tab."""
+    """Spreadsheets save a table as .txt too, with tabs. One word between commas may be prose."""
     with open_text(path) as file:
         first, *later = file.read(MOST_ROW_CHARACTERS).lstrip().split("\n")[: MOST_LINES_ABOVE_HEADER + 1]
 
-    def is_header(line: str) -> bool:
-        names = {folded(cell).strip('"') for cell in re.split(f"[{''.join(DELIMITERS)}]", line)}
-        return any(names >= set(map(folded, each)) for each in layouts if len(each) > 1 or "\t" in line)
+    def has_a_layout(cells: list[str], least_columns: int) -> bool:
+        names = {folded(cell).strip('"') for cell in cells}
+        return any(names >= set(map(folded, each)) for each in layouts if len(each) >= least_columns)
 
-    return is_header(first) or any(is_header(line) for line in later if "\t" in line)
+    is_first = has_a_layout(re.split(f"[{''.join(DELIMITERS)}]", first), 1 if "\t" in first else 2)
+    return is_first or any(has_a_layout(line.split("\t"), 2) for line in later)
 
 
 def _unpadded(cells: list[str], written: str) -> list[str]:
@@ -146,12 +146,12 @@ def _find_header(
             found = [(len(columns & set(map(folded, cells))), len(columns)) for columns in wanted]
             share = max(count / size * (count >= least) for count, size in found)
             may_be_a_title = sum(map(bool, cells)) == 1
-            if len(cells) > 1 and all(map(_NAME.fullmatch, cells[1:])):
+            if len(layouts) > 1 and len(cells) > 1 and all(map(_NAME.fullmatch, cells[1:])):
                 headed.add((delimiter, len(cells)))
             is_usual = delimiter == ("\t" if tabs else ",")
             is_sure = share == 1 and not may_be_a_title
             candidates.append(((is_sure, share, -number, len(cells), is_usual), number, delimiter, cells))
-        if max(candidates)[0][0]:
+        if is_matched or max(candidates)[0][0]:  # a title's header must come next
             break
     if not candidates:
         raise LoraGAError(f"{path}: the file has no header and no rows.")
