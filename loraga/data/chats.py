@@ -56,7 +56,7 @@ def _decoded(value: Any, column: str) -> Any:
 
 def _from_sharegpt(turn: dict[str, Any]) -> dict[str, Any]:
     speaker = as_text(turn["from"], "from").lower()
-    rest = {key: turn[key] for key in turn if key not in ("from", "value", "function_call")}
+    rest = {key: turn[key] for key in turn if key not in ("from", "value")}
     if speaker == "function_call":
         calls = _decoded(turn.get("value"), "value")
         calls = list(map(wrapped, calls if isinstance(calls, list) else [calls]))
@@ -71,8 +71,8 @@ def _openai(turn: dict[str, Any]) -> dict[str, Any]:
         raise LoraGAError(f"a turn's weight must be 0 or 1, not {rest['weight']!r:.40}.")
     if rest.get("tool_calls"):
         rest["tool_calls"] = _decoded(rest["tool_calls"], "tool_calls")
-    if rest.get("function_call"):  # OpenAI's older form
-        rest.setdefault("tool_calls", [wrapped(rest["function_call"])])
+    if call := rest.get("function_call"):  # OpenAI's older form
+        rest.setdefault("tool_calls", [wrapped(_decoded(call, "function_call"))])
     rest, content = with_arguments_as_mappings(rest), turn.get("content")
     if content is None and rest.get("tool_calls"):
         content = ""

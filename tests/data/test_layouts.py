@@ -48,6 +48,10 @@ SAME_AS = {
         {"conversations": [ASKED, {"from": "gpt", "value": "", "tool_calls": CALLED[1]["tool_calls"]}]},
         CALLED[:2],
     ),
+    "ShareGPT with OpenAI's older call, as text": (
+        {"conversations": [ASKED, {"from": "gpt", "value": "", "function_call": json.dumps(CALL)}]},
+        CALLED[:2],
+    ),
     "a system column in parts": (
         {"messages": [ASKED, ANSWERED], "system": [{"text": "Be brief."}]},
         [turn("system", "Be brief."), ASKED, ANSWERED],
