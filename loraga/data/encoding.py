@@ -48,8 +48,9 @@ class Encoder:
         render = partial(self._render, tools=tools)
         messages = _with_roles_it_writes(messages, render)
         if any(message.get("tool_calls") for message in messages):
-            messages = _with_calls_it_writes(messages, render)
-        text = render(messages)
+            messages, text = _with_calls_it_writes(messages, render)
+        else:
+            text = render(messages)
         for part in omissions(text, messages, tools):
             warn(f"The model's chat template leaves out {part}, so the model neither reads nor learns that.")
         if (
@@ -138,16 +139,17 @@ def _changed(messages: Messages, of_role: str, **changes: str) -> Messages:
     return [turn | changes if turn["role"] == of_role else turn for turn in messages]
 
 
-def _with_calls_it_writes(messages: Messages, render: Render) -> Messages:
+def _with_calls_it_writes(messages: Messages, render: Render) -> tuple[Messages, str]:
+    """And their text."""
     try:
         text = render(messages)
     except LoraGAError:  # most templates take a call's arguments as a mapping, but a few only as JSON
         text = render(messages := with_arguments_as_text(messages))
     if not any(turn.get("tool_calls") and turn.get("weight", 1) for turn in messages):
-        return messages
+        return messages, text
     without = None
     with suppress(LoraGAError):  # a template that knows calls may insist on them
         without = render([{key: turn[key] for key in turn.keys() - {"tool_calls"}} for turn in messages])
     if without == text:
         raise LoraGAError("the chat template leaves tool calls out, so the model would learn to make none")
-    return messages
+    return messages, text

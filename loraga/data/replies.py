@@ -81,7 +81,9 @@ def _by_prefixes(
             yield turn, (end - len(after) + len(before), end)
             found_up_to = end
         elif written := _written_calls(earlier, messages[turn], render):
-            last_words = text[:position][-_TURN_S_END:] if turn == first else so_far[-_TURN_S_END:]
+            last_words = (
+                text[max(0, position - _TURN_S_END) : position] if turn == first else so_far[-_TURN_S_END:]
+            )
             around = last_words, before[len(so_far) :], written.removesuffix(eos)
             start, end = _call_span(text, max(found_up_to, position), *around)
             reply = messages[turn]["content"].rpartition("</think>")[2].strip()

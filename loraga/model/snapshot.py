@@ -91,10 +91,17 @@ def restored_on_error(model: nn.Module) -> Iterator[ExitStack]:
         raise
 
 
+def autocast_dtypes(kinds: set[str]) -> dict[str, torch.dtype]:
+    """For those kinds of device where autocast is on."""
+    return {
+        kind: torch.get_autocast_dtype(kind) for kind in kinds - {"meta"} if torch.is_autocast_enabled(kind)
+    }
+
+
 @contextmanager
 def full_precision(devices: Iterable[torch.device]) -> Iterator[None]:
     """Switches off the caller's autocast. Each layer's hook comes here, so it must cost little."""
-    kinds = list(filter(torch.is_autocast_enabled, {"cpu", *(device.type for device in devices)} - {"meta"}))
+    kinds = autocast_dtypes({"cpu", *(device.type for device in devices)})
     try:
         for kind in kinds:
             torch.set_autocast_enabled(kind, False)

@@ -18,6 +18,7 @@ from loraga.launcher import launched_processes
 from loraga.model import refusals, weights
 from loraga.model.hosts import is_from
 from loraga.model.new_modules import unsaved_new_modules
+from loraga.model.snapshot import autocast_dtypes
 from loraga.model.subject import Subject
 from loraga.model.targets import unwrapped_name
 from loraga.model.topology import Topology, check_ranks_agree
@@ -59,7 +60,7 @@ def check_offset(subject: Subject, settings: Settings) -> None:
     refusals.check_weights_mode(subject.base_model, subject.targets)
     kinds = {target.device.type for target in subject.targets}
     dtypes = {target.weight.dtype for target in subject.targets}
-    dtypes |= {torch.get_autocast_dtype(kind) for kind in kinds - {"meta"} if torch.is_autocast_enabled(kind)}
+    dtypes.update(autocast_dtypes(kinds).values())
     dtypes |= fsdp_dtypes(subject.runner)
     coarse: list[torch.dtype | str] = ["TF32"] * any(uses_tf32(target.device) for target in subject.targets)
     coarse += dtypes & {torch.float16, torch.bfloat16}

@@ -16,6 +16,7 @@ from loraga.compat.torch_private import is_compiled
 from loraga.distributed.sharding import has_master_copy
 from loraga.errors import LoraGAError
 from loraga.model.norms import held_in_eval_mode
+from loraga.model.snapshot import autocast_dtypes
 from loraga.model.subject import Subject
 from loraga.model.targets import Target
 
@@ -129,7 +130,11 @@ class Taps:
 
     def _tap(self, target: Target, y: Tensor, x: Tensor | None) -> Tensor:
         # bitsandbytes casts to its compute dtype and back, and autocast leaves an embedding in fp32.
-        dtypes = y.dtype, getattr(target.base, "compute_dtype", None), _autocast_dtype(y.device.type)
+        dtypes = (
+            y.dtype,
+            getattr(target.base, "compute_dtype", None),
+            *autocast_dtypes({y.device.type}).values(),
+        )
         self.saw_fp16 |= torch.float16 in dtypes
         return _Tap.apply(y, self._anchor, x, partial(self._sink, target))
 
@@ -162,11 +167,6 @@ class Taps:
         if isinstance(y, Tensor) and y.is_floating_point() and not y.requires_grad:
             return _Tap.apply(y, self._anchor, None, None)
         return y
-
-
-def _autocast_dtype(device: str) -> torch.dtype | None:
-    is_on = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_on else None
 
 
 def _others(layer: Any, adapter: str) -> list[str]:
